@@ -1,0 +1,125 @@
+"""Argument checks. Every message names the argument, its value and what is allowed."""
+
+from collections.abc import Collection, Sequence
+from numbers import Integral, Real
+from typing import Protocol, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from mqa_kernels.errors import InvalidArgument
+
+Indices: TypeAlias = npt.NDArray[np.int64]
+IndexLike: TypeAlias = npt.ArrayLike | torch.Tensor
+Shape: TypeAlias = Sequence[int | str]
+"""An integer fixes a dimension's size. A string names a dimension of any size."""
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def check_int(name: str, value: object, low: int, high: int, multiple_of: int = 1) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if low <= number <= high and number % multiple_of == 0:
+            return number
+    kind = "an integer" if multiple_of == 1 else f"a multiple of {multiple_of}"
+    raise InvalidArgument(f"{name} is {value!r}; it must be {kind} from {low} to {high}")
+
+
+def check_float(name: str, value: object, *, allow_zero: bool = False) -> None:
+    """Takes a positive number that float32 can hold, and whose reciprocal it can hold too."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if 1e-30 <= number <= 1e30 or (allow_zero and number == 0):
+            return
+    allowed = "0, or from" if allow_zero else "from"
+    raise InvalidArgument(f"{name} is {value!r}; it must be {allowed} 1e-30 to 1e30")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        allowed = ", ".join(map(repr, choices))
+        raise InvalidArgument(f"{name} is {value!r}; it must be one of {allowed}")
+
+
+def check_shape(name: str, actual: Sequence[int], expected: Shape) -> None:
+    if len(actual) != len(expected) or any(
+        size != wanted and not isinstance(wanted, str)
+        for size, wanted in zip(actual, expected, strict=True)
+    ):
+        allowed = ", ".join(map(str, expected))
+        raise InvalidArgument(f"{name} has shape {list(actual)}; it must be [{allowed}]")
+
+
+def check_tensor(
+    name: str, tensor: torch.Tensor, shape: Shape, dtypes: Collection[torch.dtype]
+) -> None:
+    check_shape(name, tensor.shape, shape)
+    check_choice(f"the dtype of {name}", tensor.dtype, dtypes)
+
+
+def check_same_device(device: torch.device, **tensors: torch.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.device != device:
+            raise InvalidArgument(f"{name} is on {tensor.device}; it must be on {device}")
+
+
+class Pool(Protocol):
+    """A cache, or a plan for one."""
+
+    @property
+    def layout(self) -> object: ...
+    @property
+    def num_blocks(self) -> int: ...
+
+
+def check_planned_for(cache: Pool, plan: Pool) -> None:
+    if cache.layout != plan.layout or cache.num_blocks < plan.num_blocks:
+        raise InvalidArgument(
+            f"the plan is for {plan.num_blocks} blocks of {plan.layout}; "
+            f"the cache has {cache.num_blocks} of {cache.layout}"
+        )
+
+
+def check_range(name: str, values: Indices, low: int, high: int) -> None:
+    if values.size and (values.min() < low or values.max() > high):
+        where = np.argwhere((values < low) | (values > high))[0]
+        raise InvalidArgument(
+            f"{name}{where.tolist()} is {values[tuple(where)]}; it must be from {low} to {high}"
+        )
+
+
+def check_prefix_sums(name: str, offsets: Indices, limit: int) -> None:
+    check_range(name, offsets, 0, limit)
+    check_range(name, offsets[:1], 0, 0)
+    falls = np.flatnonzero(np.diff(offsets) < 0) + 1
+    if falls.size:
+        at = falls[0]
+        raise InvalidArgument(
+            f"{name}[{at}] is {offsets[at]}; it must not be below the {offsets[at - 1]} before it"
+        )
+
+
+def check_unique(name: str, values: Indices) -> None:
+    ordered = np.sort(values)
+    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+    if repeats.size:
+        raise InvalidArgument(f"{name} holds {repeats[0]} more than once; each must be distinct")
+
+
+def host_indices(name: str, values: IndexLike, shape: Shape | None = None) -> Indices:
+    """Copies integers to the host, so that what is checked is what the kernel will get."""
+    if isinstance(values, torch.Tensor):
+        if values.is_floating_point():
+            raise InvalidArgument(f"the dtype of {name} is {values.dtype}; it must be an integer")
+        values = values.cpu().numpy()
+    array = np.asarray(values)
+    if array.size and array.dtype.kind not in "iu":
+        raise InvalidArgument(f"the dtype of {name} is {array.dtype}; it must be an integer")
+    if shape is not None:
+        check_shape(name, array.shape, shape)
+    if array.dtype == np.uint64:
+        # Left to wrap, 2**64 - 1 would pass for the padding value -1.
+        array = np.minimum(array, np.uint64(2**63 - 1))
+    return array.astype(np.int64)

@@ -1,0 +1,1 @@
+"""Triton code that both kernel families use. Importing it needs Triton."""

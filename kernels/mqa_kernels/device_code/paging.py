@@ -1,0 +1,35 @@
+"""From a sequence's keys to the blocks that hold them."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def locate_tile(
+    table: tl.tensor, tile: tl.tensor, TILE: tl.constexpr, BLOCK_SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The block (64-bit) of each key of a tile, and the key's place in it."""
+    if BLOCK_SIZE % TILE == 0:
+        TILES_PER_BLOCK: tl.constexpr = BLOCK_SIZE // TILE
+        block = tl.load(table + tile // TILES_PER_BLOCK) + tl.zeros([TILE], tl.int32)
+        token = tile % TILES_PER_BLOCK * TILE + tl.arange(0, TILE)
+    else:
+        keys = tile * TILE + tl.arange(0, TILE)
+        block = tl.load(table + keys // BLOCK_SIZE)
+        token = keys % BLOCK_SIZE
+    return block.to(tl.int64), token
+
+
+@triton.jit
+def load_strips(base: tl.tensor, offsets: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
+    """Loads a tile `[rows, columns]` that memory holds as `[columns / PACK, rows, PACK]`.
+
+    Loaded as it stands, neighbouring threads would split every 32-byte sector, at 0.6 of the
+    bandwidth. So it is loaded in memory's order; the compiler folds the reordering into the read
+    from shared memory. Every `PACK` elements must start at a multiple of `PACK`.
+    """
+    ROWS: tl.constexpr = offsets.shape[0]
+    STRIPS: tl.constexpr = offsets.shape[1] // PACK
+    offsets = offsets.reshape(ROWS, STRIPS, PACK).permute(1, 0, 2).reshape(STRIPS, ROWS * PACK)
+    strips = tl.load(base + tl.max_contiguous(tl.multiple_of(offsets, [1, PACK]), [1, PACK]))
+    return strips.reshape(STRIPS, ROWS, PACK).permute(1, 0, 2).reshape(ROWS, STRIPS * PACK)

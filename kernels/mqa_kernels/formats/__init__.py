@@ -1,0 +1,1 @@
+"""Number formats and cache layouts. Each index map is defined here, once."""
