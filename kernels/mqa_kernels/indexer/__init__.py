@@ -1,0 +1,1 @@
+"""DeepSeek's indexer: a quantised key cache and MQA logits over it."""

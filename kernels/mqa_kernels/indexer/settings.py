@@ -1,0 +1,60 @@
+"""Launch settings of the indexer's kernels, by architecture."""
+
+from dataclasses import dataclass, replace
+
+from mqa_kernels.device import Device
+from mqa_kernels.formats.index_layout import IndexLayout
+from mqa_kernels.launch import LaunchSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitsSettings(LaunchSettings):
+    tile: int = 64
+    """Keys scored in one loop step."""
+    product_heads: int = 0
+    """Query heads, over all rows, that fit one matrix product. It holds one row at the least."""
+    products: int = 1
+    """Products, 1 or 2, that share a tile of keys."""
+    programs_per_unit: int = 2
+    overhead_tiles: int = 4
+
+    def rows_per_product(self, heads: int) -> int:
+        return next((rows for rows in (4, 2) if rows * heads <= self.product_heads), 1)
+
+    def max_rows(self, heads: int) -> int:
+        """How many rows can share a tile of keys: 1, 2 or 4."""
+        return min(4, self.rows_per_product(heads) * (self.products if heads <= 64 else 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopKSettings(LaunchSettings):
+    block: int = 4096
+    """Scores in one step of a search."""
+    lanes: int = 32
+    """Threads in a warp."""
+    round_cost: int = 40_000
+    """A second round takes as long as this many more scores in the first."""
+
+
+@dataclass(frozen=True)
+class IndexerSettings:
+    narrow: LogitsSettings
+    """For rows that come alone or in pairs, which wait for memory."""
+    wide: LogitsSettings
+    """For longer runs of rows on the same keys, which wait for arithmetic."""
+    top_k: TopKSettings = TopKSettings(num_warps=16)
+
+
+def indexer_settings(device: Device, layout: IndexLayout | None = None) -> IndexerSettings:
+    if device.arch == "sm_90":
+        narrow = LogitsSettings(num_stages=5, products=2, programs_per_unit=4)
+        wide = replace(
+            narrow, product_heads=128, programs_per_unit=3, compiler_options=(("maxnreg", 168),)
+        )
+        top_k = TopKSettings(num_warps=16, compiler_options=(("maxnreg", 64),))
+        return IndexerSettings(narrow, narrow if layout and layout.fp4 else wide, top_k)
+    logits = LogitsSettings(num_stages=2, products=2)
+    if device.arch in ("gfx942", "gfx950"):
+        logits = replace(logits, compiler_options=(("matrix_instr_nonkdim", 16),))
+        return IndexerSettings(logits, logits, TopKSettings(num_warps=8, lanes=64))
+    return IndexerSettings(logits, logits)

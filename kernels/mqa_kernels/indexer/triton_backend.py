@@ -1,0 +1,157 @@
+"""Launches the indexer's Triton kernels. Arguments arrive checked and contiguous."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+
+from mqa_kernels.device import Device
+from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
+from mqa_kernels.indexer.cache import IndexCache
+from mqa_kernels.indexer.device_code.logits import logits_kernel
+from mqa_kernels.indexer.device_code.top_k import top_k_kernel
+from mqa_kernels.indexer.device_code.write import write_kernel
+from mqa_kernels.indexer.plan import LogitsPlan
+from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan, empty_selection
+from mqa_kernels.launch import LaunchSettings, launch
+
+Path: TypeAlias = Literal["fp8", "fp8_half", "fp4", "fp4_float"]
+
+
+@dataclass(frozen=True)
+class LogitsConfig:
+    """What the logits kernel is compiled for, beside the cache's layout."""
+
+    path: Path
+    heads: int
+    padded_heads: int
+    column_bytes: int
+    """Keys are loaded as bytes, or as words of eight FP4 codes."""
+    width: int
+    padded_width: int
+    query_element: SmallFloat
+    fp4_operand: tl.dtype
+    value_stride: int
+    scale_stride: int
+    tile: int
+    max_rows: int
+    rows_per_product: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class WriteConfig:
+    padded_dim: int
+    pow2: bool
+    floor: float
+    value_stride: int
+    scale_stride: int
+    tile: int = 4
+
+
+@dataclass(frozen=True)
+class TopKConfig:
+    block: int
+    warps: int
+    lanes: int
+    block_size: int
+
+
+def logits(
+    q: torch.Tensor,
+    q_scales: torch.Tensor | None,
+    weights: torch.Tensor,
+    cache: IndexCache,
+    plan: LogitsPlan,
+    out: torch.Tensor,
+) -> None:
+    layout, device = cache.layout, plan.device
+    query_element = FP8_BY_DTYPE.get(q.dtype, layout.element)
+    path: Path
+    if layout.fp4:
+        path, operand = (
+            ("fp4", torch.uint8) if device.has_scaled_dot else ("fp4_float", torch.int32)
+        )
+    elif query_element == layout.element == device.native_fp8:
+        path, operand = "fp8", q.dtype
+    else:
+        path, operand = "fp8_half", torch.uint8
+    values = cache.values.view(operand)
+    scales = cache.scales
+    padded_bytes = 64 if layout.fp4 else triton.next_power_of_2(layout.key_bytes)
+    items, tables, bounds = plan.uploaded
+
+    for wide, settings in enumerate((plan.settings.narrow, plan.settings.wide)):
+        config = LogitsConfig(
+            path=path,
+            heads=plan.heads,
+            padded_heads=max(16, triton.next_power_of_2(plan.heads)),
+            column_bytes=operand.itemsize,
+            width=layout.key_bytes // operand.itemsize,
+            padded_width=padded_bytes // operand.itemsize,
+            query_element=query_element,
+            # Triton's interpreter gets bfloat16 products wrong.
+            fp4_operand=tl.float32 if device.arch == "cpu" else tl.bfloat16,
+            value_stride=values.stride(0),
+            scale_stride=scales.stride(0),
+            tile=settings.tile,
+            max_rows=settings.max_rows(plan.heads),
+            rows_per_product=settings.rows_per_product(plan.heads),
+            stages=settings.num_stages,
+        )
+        launch(
+            logits_kernel, len(items) if wide == plan.wide else 0, device, settings,
+            out, out.stride(0), q.view(operand), q_scales, weights, values, scales,
+            items, tables, tables.shape[1], bounds, layout, config,
+        )  # fmt: skip
+
+
+def write(
+    cache: IndexCache,
+    keys: torch.Tensor,
+    slots: torch.Tensor | None,
+    device: Device,
+    *,
+    pow2: bool,
+    floor: float,
+) -> None:
+    config = WriteConfig(
+        padded_dim=128 if cache.layout.fp4 else triton.next_power_of_2(cache.layout.head_dim),
+        pow2=pow2,
+        floor=floor,
+        value_stride=cache.values.stride(0),
+        scale_stride=cache.scales.stride(0),
+    )
+    launch(
+        write_kernel, triton.cdiv(len(keys), config.tile), device, LaunchSettings(num_warps=2),
+        keys, slots, len(keys), cache.values, cache.scales, cache.layout, config,
+    )  # fmt: skip
+
+
+def top_k(logits: torch.Tensor, plan: TopKPlan, result: Selection) -> None:
+    settings, k = plan.settings, plan.k
+    config = TopKConfig(settings.block, settings.num_warps, settings.lanes, plan.block_size)
+    tables, *rounds = plan.uploaded
+    shortlists = logits.new_empty((plan.programs, plan.piles), dtype=torch.int64)
+
+    def run(
+        round_: int, source: torch.Tensor, columns: torch.Tensor, out: Selection, padding: float
+    ) -> None:
+        # Stand-ins take the place of unused tensors, so that one binary serves every call.
+        slots = out.indices if out.slots is None else out.slots
+        launch(
+            top_k_kernel, len(rounds[round_]), plan.device, settings,
+            source, source.stride(0), columns, int(round_ == 0), rounds[round_], shortlists, plan.piles,
+            out.indices, out.scores, padding, slots, int(out.slots is not None), result.nan_counts,
+            tables, tables.shape[1], k, config,
+        )  # fmt: skip
+
+    if len(rounds) == 1:
+        run(0, logits, tables, result, -math.inf)
+    else:
+        kept = empty_selection(plan.programs, k, 0, plan.device, slots=False)
+        run(0, logits, tables, kept, math.nan)
+        run(1, kept.scores, kept.indices, result, -math.inf)
