@@ -1,0 +1,60 @@
+"""GPU kernels for paged LLM attention: plan a batch once, then run it for each layer."""
+
+from mqa_kernels.attention.attend import Attention, attend
+from mqa_kernels.attention.cache import KVCache
+from mqa_kernels.attention.plan import AttentionPlan, plan_attention
+from mqa_kernels.attention.reference import reference_attention
+from mqa_kernels.attention.scoring import Scoring
+from mqa_kernels.attention.write import write_kv
+from mqa_kernels.device import Backend, Device
+from mqa_kernels.errors import InvalidArgument
+from mqa_kernels.formats.index_layout import IndexLayout
+from mqa_kernels.formats.kv_layout import KVLayout
+from mqa_kernels.indexer.cache import IndexCache
+from mqa_kernels.indexer.logits import mqa_logits
+from mqa_kernels.indexer.plan import LogitsPlan, legacy_split_kv, plan_logits
+from mqa_kernels.indexer.reference import reference_logits, reference_top_k
+from mqa_kernels.indexer.select import SelectPlan, plan_select, select
+from mqa_kernels.indexer.top_k import top_k
+from mqa_kernels.indexer.top_k_plan import MAX_K, Selection
+from mqa_kernels.indexer.write import quantize_queries, write_index_keys
+from mqa_kernels.launch import compile_count
+from mqa_kernels.rows import MAX_CONTEXT, Rows
+from mqa_kernels.schedule import MAX_SPLIT_KV
+from mqa_kernels.slots import Slots
+
+__all__ = [
+    "MAX_CONTEXT",
+    "MAX_K",
+    "MAX_SPLIT_KV",
+    "Attention",
+    "AttentionPlan",
+    "Backend",
+    "Device",
+    "IndexCache",
+    "IndexLayout",
+    "InvalidArgument",
+    "KVCache",
+    "KVLayout",
+    "LogitsPlan",
+    "Rows",
+    "Scoring",
+    "SelectPlan",
+    "Selection",
+    "Slots",
+    "attend",
+    "compile_count",
+    "legacy_split_kv",
+    "mqa_logits",
+    "plan_attention",
+    "plan_logits",
+    "plan_select",
+    "quantize_queries",
+    "reference_attention",
+    "reference_logits",
+    "reference_top_k",
+    "select",
+    "top_k",
+    "write_index_keys",
+    "write_kv",
+]

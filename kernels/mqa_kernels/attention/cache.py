@@ -1,0 +1,106 @@
+"""One layer of a KV cache."""
+
+from dataclasses import dataclass
+
+import torch
+
+from mqa_kernels.checks import check_same_device
+from mqa_kernels.device import Device
+from mqa_kernels.errors import InvalidArgument
+from mqa_kernels.formats.blocks import check_blocks, check_part, zero_blocks
+from mqa_kernels.formats.kv_layout import KVLayout, key_offset, scale_offset, value_offset
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """Views of the caller's memory, one row to a block. Blocks may lie any distance apart."""
+
+    layout: KVLayout
+    keys: torch.Tensor
+    """`[num_blocks, layout.vectors * layout.head_dim]`, and so are the values."""
+    values: torch.Tensor
+    key_scales: torch.Tensor | None = None
+    """float32 `[num_blocks, layout.vectors]` if the layout has token scales."""
+    value_scales: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        layout = self.layout
+        elements = ((layout.vectors * layout.head_dim), layout.dtype)
+        parts = {"keys": elements, "values": elements}
+        if layout.token_scales:
+            parts |= dict.fromkeys(["key_scales", "value_scales"], (layout.vectors, torch.float32))
+        elif self.key_scales is not None or self.value_scales is not None:
+            raise InvalidArgument("the cache has scales, but its layout has token_scales=False")
+        for name, (size, dtype) in parts.items():
+            part = getattr(self, name)
+            if part is None:
+                raise InvalidArgument(f"{name} is missing; the layout has token_scales=True")
+            alignment = 4 if dtype == torch.float32 else 16
+            check_part(name, part, (self.num_blocks, size), dtype, alignment)
+            check_same_device(self.keys.device, **{name: part})
+
+    @classmethod
+    def from_blocks(cls, layout: KVLayout, blocks: torch.Tensor) -> "KVCache":
+        """Wraps uint8 `[num_blocks, layout.block_bytes]`: keys, values, then any scales."""
+        check_blocks(blocks, layout.block_bytes)
+        size = layout.vectors * layout.head_dim * layout.dtype.itemsize
+        keys, values, rest = blocks.tensor_split([size, 2 * size], dim=1)
+        scales = rest.view(torch.float32).tensor_split(2, dim=1) if layout.token_scales else ()
+        return cls(layout, keys.view(layout.dtype), values.view(layout.dtype), *scales)
+
+    @classmethod
+    def zeros(
+        cls, layout: KVLayout, num_blocks: int, device: torch.device | str = "cpu"
+    ) -> "KVCache":
+        return cls.from_blocks(layout, zero_blocks(num_blocks, layout.block_bytes, device))
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.keys)
+
+    @property
+    def num_slots(self) -> int:
+        return self.num_blocks * self.layout.block_size
+
+    @property
+    def device(self) -> Device:
+        return Device.of(self.keys.device)
+
+    def gather(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys and values at some slots, as float32 `[n, kv_heads, head_dim]`."""
+        keys, values, *scales = (
+            part[index].view(dtype).float() for part, index, dtype in self._parts(slots)
+        )
+        return (keys * scales[0], values * scales[1]) if scales else (keys, values)
+
+    def scatter(self, slots: torch.Tensor, *parts: torch.Tensor) -> None:
+        """Stores keys and values of the cache's dtype, then any scales `[n, kv_heads, 1]`."""
+        for (part, index, _), new in zip(self._parts(slots), parts, strict=True):
+            part[index] = new.view(part.dtype)
+
+    def _parts(
+        self, slots: torch.Tensor
+    ) -> list[tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor], torch.dtype]]:
+        """Each tensor of the cache, where `slots` lie in it, and the dtype that it stands for."""
+        layout = self.layout
+        slots = slots[:, None, None]
+        block, token = slots // layout.block_size, slots % layout.block_size
+        head = torch.arange(layout.kv_heads, device=slots.device)[:, None]
+        dim = torch.arange(layout.head_dim, device=slots.device)
+        indexable = torch.uint8 if layout.fp8 else layout.dtype
+        parts = [
+            (
+                self.keys.view(indexable),
+                (block, key_offset(layout, head, token, dim)),
+                layout.dtype,
+            ),
+            (
+                self.values.view(indexable),
+                (block, value_offset(layout, head, token, dim)),
+                layout.dtype,
+            ),
+        ]
+        for scales in (self.key_scales, self.value_scales):
+            if scales is not None:
+                parts.append((scales, (block, scale_offset(layout, head, token)), torch.float32))
+        return parts

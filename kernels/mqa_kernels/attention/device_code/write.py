@@ -1,0 +1,55 @@
+"""The kernel that lays new keys and values out in a cache."""
+
+import triton
+import triton.language as tl
+
+from mqa_kernels.attention.device_code.tiles import key_offset, scale_offset, value_offset
+from mqa_kernels.device_code.floats import encode
+from mqa_kernels.device_code.jit import kernel
+
+
+@kernel
+def write_kernel(
+    keys: tl.tensor,  # float [tokens, kv_heads, head_dim]
+    values: tl.tensor,
+    slots: tl.tensor,  # int32 [tokens]
+    vectors: tl.int64,  # tokens * kv_heads
+    cache: tl.tuple,
+    key_descale: tl.float32,
+    value_descale: tl.float32,
+    LAYOUT: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    vector = (tl.program_id(0).to(tl.int64) * CONFIG.tile + tl.arange(0, CONFIG.tile))[:, None]
+    slot = tl.load(slots + vector // LAYOUT.kv_heads, vector < vectors, other=-1).to(tl.int64)
+    block, token, live = slot // LAYOUT.block_size, slot % LAYOUT.block_size, slot >= 0
+    head, dim = vector % LAYOUT.kv_heads, tl.arange(0, LAYOUT.head_dim)[None, :]
+
+    key = tl.load(keys + vector * LAYOUT.head_dim + dim, live, other=0.0)
+    value = tl.load(values + vector * LAYOUT.head_dim + dim, live, other=0.0)
+    if LAYOUT.fp8 is not None:
+        key, key_scale = _quantize(key, key_descale, LAYOUT)
+        value, value_scale = _quantize(value, value_descale, LAYOUT)
+        if LAYOUT.token_scales:
+            at = scale_offset(LAYOUT, head, token)
+            tl.store(cache.k_scales + block * CONFIG.key_scale_stride + at, key_scale, live)
+            tl.store(cache.v_scales + block * CONFIG.value_scale_stride + at, value_scale, live)
+    tl.store(cache.k + block * CONFIG.key_stride + key_offset(LAYOUT, head, token, dim), key, live)
+    tl.store(
+        cache.v + block * CONFIG.value_stride + value_offset(LAYOUT, head, token, dim), value, live
+    )
+
+
+@triton.jit
+def _quantize(
+    vectors: tl.tensor, descale: tl.tensor, LAYOUT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """FP8 codes, and the scale of each vector if the cache keeps one."""
+    FORMAT: tl.constexpr = LAYOUT.fp8
+    vectors = vectors.to(tl.float32) * tl.div_rn(1.0, descale)
+    # A NaN or an infinity must not rescale its finite neighbours.
+    magnitudes = tl.where(tl.abs(vectors) < float("inf"), tl.abs(vectors), 0.0)
+    scale = tl.div_rn(tl.max(magnitudes, axis=1, keep_dims=True), FORMAT.largest)
+    if LAYOUT.token_scales:
+        vectors *= tl.div_rn(1.0, tl.maximum(scale, 1e-12))
+    return encode(vectors, FORMAT), scale

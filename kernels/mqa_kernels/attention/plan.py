@@ -1,0 +1,218 @@
+"""The host's share of attention: checking a batch and dividing it, once for all layers."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import numpy as np
+import torch
+
+from mqa_kernels.attention.cache import KVCache
+from mqa_kernels.attention.settings import AttentionSettings, TileSettings, attention_settings
+from mqa_kernels.checks import Indices, check_choice, check_int, check_range
+from mqa_kernels.device import Backend, Device
+from mqa_kernels.errors import InvalidArgument
+from mqa_kernels.formats.kv_layout import KVLayout
+from mqa_kernels.rows import MAX_CONTEXT, Rows
+from mqa_kernels.schedule import Groups, check_split
+
+AttentionKernel: TypeAlias = Literal["unified", "paged_decode"]
+
+MAX_GROUP = 64
+"""Query heads to a KV head."""
+PAGED_MAX_NEXT_N = 4
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch's share of the batch. Empty ones stay, so that a first call compiles them all."""
+
+    settings: TileSettings
+    items: Indices
+    """Unified: a line for each piece of work. Paged decode: a line for each sequence."""
+    pieces: int
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    rows: Rows
+    heads: int
+    window: int
+    """`MAX_CONTEXT` for none."""
+    layout: KVLayout
+    num_blocks: int
+    device: Device
+    backend: Backend
+    kernel: AttentionKernel
+    split_kv: int
+    """The value asked for, or the most pieces that a row was cut into."""
+    launches: tuple[Launch, ...]
+    merges: Indices
+    """A line for each row that was cut: the row, its first partial result, and how many it has."""
+
+    @property
+    def partials(self) -> int:
+        return int(self.merges[:, 2].sum())
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Device memory that a call takes for partial results."""
+        return self.partials * self.heads * (self.layout.head_dim + 1) * 4
+
+    @cached_property
+    def uploaded(self) -> list[torch.Tensor]:
+        """Block tables, merges and each launch's items, on the device."""
+        items = (launch.items for launch in self.launches)
+        return self.device.upload(self.rows.block_tables, self.merges, *items)
+
+
+def suits_paged_decode(rows: Rows, heads: int, layout: KVLayout) -> bool:
+    """Whether every sequence has the same few rows, as the paged decode kernel requires."""
+    batch = len(rows.block_tables)
+    next_n = len(rows) // batch if batch else 1
+    if not 1 <= next_n <= PAGED_MAX_NEXT_N or next_n * heads > MAX_GROUP * layout.kv_heads:
+        return False
+    causal_ends = (rows.first_new[::next_n, None] + np.arange(1, next_n + 1)).clip(0)
+    return np.array_equal(rows.sequences, np.arange(batch).repeat(next_n)) and np.array_equal(
+        rows.ends, causal_ends.ravel()
+    )
+
+
+def plan_attention(
+    cache: KVCache,
+    rows: Rows,
+    *,
+    heads: int,
+    window: int | None = None,
+    split_kv: int | None = None,
+    schedule: Literal["balanced"] | None = None,
+    kernel: AttentionKernel = "unified",
+    backend: Backend | None = None,
+    device: Device | None = None,
+    settings: AttentionSettings | None = None,
+) -> AttentionPlan:
+    """Checks `rows` against `cache` and divides the work. The plan serves any cache like it.
+
+    Args:
+        heads: query heads, a multiple of the cache's KV heads.
+        window: a row sees only its last `window` keys, its own among them.
+        split_kv: cut every row into this many pieces. Refused with the balanced schedule.
+        schedule: "balanced", the default without `split_kv`, cuts long rows more than short ones.
+        kernel: "paged_decode" runs a fixed grid of sequences by pieces, and is for decode alone.
+        device, settings: replace those of the cache's device, to compile for or tune another.
+    """
+    check_split(split_kv, schedule)
+    check_choice("schedule", schedule, (None, "balanced"))
+    check_choice("kernel", kernel, ("unified", "paged_decode"))
+    layout, kv_heads = cache.layout, cache.layout.kv_heads
+    check_int(
+        "the number of query heads", heads, kv_heads, MAX_GROUP * kv_heads, multiple_of=kv_heads
+    )
+    check_range("row_starts", rows.starts, 0, 0)
+    window = (
+        MAX_CONTEXT
+        if window is None
+        else min(check_int("window", window, 1, 2**31 - 1), MAX_CONTEXT)
+    )
+    if kernel == "paged_decode" and not suits_paged_decode(rows, heads, layout):
+        raise InvalidArgument(
+            f"kernel is 'paged_decode'; every sequence must have the same 1 to {PAGED_MAX_NEXT_N} "
+            f"causal rows, with at most {MAX_GROUP} query vectors to a KV head"
+        )
+    device = device or cache.device
+    settings = settings or attention_settings(device, layout)
+    # A program holds all the query heads of a KV head.
+    least = 1 << (heads // kv_heads - 1).bit_length()
+    narrow, wide = (
+        replace(s, queries=max(s.queries, least)) for s in (settings.narrow, settings.wide)
+    )
+
+    batch = len(rows.block_tables)
+    rows = rows.windowed(window).checked(layout.block_size, cache.num_blocks)
+    divider = _Divider(rows, heads // kv_heads, kv_heads, device, split_kv)
+    if kernel == "unified":
+        launches = divider.unified(narrow, wide)
+    else:
+        launches = divider.paged_decode(
+            batch, narrow, replace(wide, queries=max(wide.queries, MAX_GROUP))
+        )
+    return AttentionPlan(
+        rows=rows,
+        heads=heads,
+        window=window,
+        layout=layout,
+        num_blocks=cache.num_blocks,
+        device=device,
+        backend=device.backend(backend),
+        kernel=kernel,
+        split_kv=int(split_kv or divider.parts.max(initial=1)),
+        launches=launches,
+        merges=divider.merges(),
+    )
+
+
+class _Divider:
+    """Cuts rows into pieces, and numbers the partial results of the rows that get several."""
+
+    def __init__(
+        self, rows: Rows, group_size: int, kv_heads: int, device: Device, split_kv: int | None
+    ) -> None:
+        self.rows = rows
+        self.group_size = group_size
+        self.kv_heads = kv_heads
+        self.device = device
+        self.split_kv = split_kv
+        self.parts = np.ones(len(rows), np.int64)
+
+    def unified(self, narrow: TileSettings, wide: TileSettings) -> tuple[Launch, ...]:
+        rows = self.rows
+        # The kernel works out a group's ranges from its first row's end.
+        causal = (np.diff(rows.ends) == 1) & (np.diff(rows.first_new) == 0)
+        runs = Groups.of(rows, wide.queries // self.group_size, causal)
+        is_narrow = runs.row_count * self.group_size <= narrow.queries
+        shares = []
+        for settings, mask in ((narrow, is_narrow), (wide, ~is_narrow)):
+            groups = runs.select(mask).in_tiles(settings.tile)
+            splits = self._splits(groups, settings)
+            self.parts[mask.repeat(runs.row_count)] = splits.repeat(groups.row_count)
+            shares.append((settings, groups, groups.cut(splits)))
+
+        launches, first_partial = [], self._first_partial()
+        for settings, groups, pieces in shares:
+            row = groups.first_row[pieces.group]
+            items = np.column_stack([
+                row, groups.row_count[pieces.group], rows.sequences[row], rows.ends[row],
+                rows.first_new[row], pieces.first_tile, pieces.stop_tile,
+                first_partial[row] + pieces.part, self.parts[row],
+            ])  # fmt: skip
+            launches.append(Launch(settings, items, len(items)))
+        return tuple(launches)
+
+    def paged_decode(
+        self, batch: int, narrow: TileSettings, wide: TileSettings
+    ) -> tuple[Launch, ...]:
+        next_n = len(self.rows) // batch if batch else 1
+        settings = narrow if next_n * self.group_size <= narrow.queries else wide
+        tiles = -(-int((self.rows.ends - self.rows.starts).max(initial=1)) // settings.tile)
+        parts = max(1, min(self.split_kv or self._programs(settings) // max(1, batch), tiles))
+        self.parts[:] = parts
+        items = np.column_stack([self.rows.sequences, self.rows.first_new])[::next_n]
+        idle = Launch(wide if settings is narrow else narrow, items[:0], 0)
+        return Launch(settings, items, batch * parts), idle
+
+    def merges(self) -> Indices:
+        lines = np.column_stack([np.arange(len(self.parts)), self._first_partial(), self.parts])
+        return lines.compress(self.parts > 1, axis=0)
+
+    def _first_partial(self) -> Indices:
+        partials = np.where(self.parts > 1, self.parts, 0)
+        return partials.cumsum() - partials
+
+    def _programs(self, settings: TileSettings) -> int:
+        """Pieces that run at once. Each takes a program for every KV head."""
+        return max(1, self.device.compute_units * settings.programs_per_unit // self.kv_heads)
+
+    def _splits(self, groups: Groups, settings: TileSettings) -> Indices:
+        if self.split_kv:
+            return groups.fixed_splits(self.split_kv)
+        return groups.balanced_splits(self._programs(settings), settings.overhead_tiles)

@@ -1,0 +1,69 @@
+"""Launch settings of the attention kernels, by architecture."""
+
+from dataclasses import dataclass, replace
+
+from mqa_kernels.device import Device
+from mqa_kernels.formats.kv_layout import KVLayout
+from mqa_kernels.launch import LaunchSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileSettings(LaunchSettings):
+    queries: int
+    """Query vectors in a program: its rows times the query heads of one KV head."""
+    tile: int = 64
+    """Keys in one loop step."""
+    keys_on_m: bool = False
+    """Compute the transposed products, which waste nothing on padding when queries are few."""
+    programs_per_unit: int = 2
+    overhead_tiles: int = 4
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    narrow: TileSettings
+    """For rows that come alone or nearly so, as in decode."""
+    wide: TileSettings
+    """For longer runs of rows, as in prefill."""
+
+
+def attention_settings(device: Device, layout: KVLayout) -> AttentionSettings:
+    return _amd(device, layout) if device.is_amd else _nvidia(device, layout)
+
+
+def _nvidia(device: Device, layout: KVLayout) -> AttentionSettings:
+    """Tuned on an H100. Decode is fastest with 4 KiB of keys to a warp and 8 warps to a unit."""
+    vector_bytes = layout.head_dim * layout.dtype.itemsize
+    tile = min(128 // layout.dtype.itemsize, 16384 // vector_bytes)
+    warps = max(1, tile * vector_bytes // 4096)
+    narrow = TileSettings(
+        queries=8,
+        keys_on_m=True,
+        tile=tile,
+        num_warps=warps,
+        num_stages=3,
+        programs_per_unit=8 // warps,
+    )
+    small = layout.head_dim <= 64
+    wide = TileSettings(
+        queries=128 if layout.head_dim <= 128 else 64,
+        tile=64 if layout.head_dim <= 128 else 32,
+        num_warps=8,
+        num_stages=5 if small and device.arch == "sm_90" else 3,
+        programs_per_unit=2 if small else 1,
+        overhead_tiles=8,
+    )
+    return AttentionSettings(narrow, wide)
+
+
+def _amd(device: Device, layout: KVLayout) -> AttentionSettings:
+    """Chosen from the compiler's reports: native matrix instructions, no spills, LDS to spare."""
+    options = (("matrix_instr_nonkdim", 16),) if device.arch in ("gfx942", "gfx950") else ()
+    narrow = TileSettings(
+        queries=16,
+        keys_on_m=True,
+        tile=64 if layout.head_dim <= 128 else 32,
+        num_stages=2,
+        compiler_options=options,
+    )
+    return AttentionSettings(narrow, replace(narrow, queries=64, keys_on_m=False, overhead_tiles=8))

@@ -1,0 +1,183 @@
+"""Launches the attention kernels. Arguments arrive checked and contiguous."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from mqa_kernels.attention.cache import KVCache
+from mqa_kernels.attention.device_code.merge import merge_kernel
+from mqa_kernels.attention.device_code.paged_decode import paged_decode_kernel
+from mqa_kernels.attention.device_code.unified import unified_kernel
+from mqa_kernels.attention.device_code.write import write_kernel
+from mqa_kernels.attention.plan import AttentionPlan
+from mqa_kernels.attention.scoring import Scoring
+from mqa_kernels.device import Device
+from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
+from mqa_kernels.launch import LaunchSettings, launch
+
+
+class CacheArgs(NamedTuple):
+    k: torch.Tensor
+    v: torch.Tensor  # Not `values`, which Triton's tuples use themselves.
+    k_scales: torch.Tensor | None
+    v_scales: torch.Tensor | None
+
+
+class ScoringArgs(NamedTuple):
+    scale: float
+    softcap: float | None
+    alibi_slopes: torch.Tensor | None
+
+
+class ResultArgs(NamedTuple):
+    output: torch.Tensor
+    lse: torch.Tensor
+    value_scale: float
+    sinks: torch.Tensor | None
+
+
+class PartialArgs(NamedTuple):
+    outputs: torch.Tensor
+    """float32 `[partials, heads, head_dim]`, each normalised over its own keys."""
+    log_totals: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Strides:
+    """The distance between blocks, in elements."""
+
+    key_stride: int
+    value_stride: int
+    key_scale_stride: int
+    value_scale_stride: int
+
+
+@dataclass(frozen=True)
+class WriteConfig(Strides):
+    tile: int = 4
+
+
+@dataclass(frozen=True)
+class AttentionConfig(Strides):
+    """What an attention kernel is compiled for, beside the cache's layout."""
+
+    group_size: int
+    queries: int
+    tile: int
+    keys_on_m: bool
+    edge_stages: int
+    operand: tl.dtype
+    query_fp8: SmallFloat | None
+    decode_fp8: bool
+    """The cache holds an FP8 flavour that the device cannot convert."""
+
+
+@dataclass(frozen=True)
+class MergeConfig:
+    heads: int
+    head_dim: int
+    step: int = 64
+    """Partial results read at once."""
+
+
+def attend(
+    q: torch.Tensor,
+    cache: KVCache,
+    plan: AttentionPlan,
+    scoring: Scoring,
+    output: torch.Tensor,
+    lse: torch.Tensor,
+) -> None:
+    layout, device = cache.layout, plan.device
+    decode_fp8 = layout.fp8 not in (None, device.native_fp8)
+    query_fp8 = FP8_BY_DTYPE.get(q.dtype)
+    tables, merges, *items_by_launch = plan.uploaded
+    result = ResultArgs(output, lse, float(scoring.v_descale), scoring.sinks)
+    partials = PartialArgs(
+        lse.new_empty((plan.partials, plan.heads, layout.head_dim)),
+        lse.new_empty((plan.partials, plan.heads)),
+    )
+    tensors = (
+        q.view(torch.uint8) if query_fp8 else q,
+        _cache_args(cache, as_bytes=decode_fp8),
+        ScoringArgs(
+            scoring.score_scale(layout.head_dim),
+            float(scoring.softcap) or None,
+            scoring.alibi_slopes,
+        ),
+        result,
+        partials,
+    )
+    for share, items in zip(plan.launches, items_by_launch, strict=True):
+        settings = share.settings
+        config = AttentionConfig(
+            *_strides(cache),
+            group_size=plan.heads // layout.kv_heads,
+            queries=settings.queries,
+            tile=settings.tile,
+            keys_on_m=settings.keys_on_m,
+            edge_stages=1,
+            operand=_operand(cache, device),
+            query_fp8=query_fp8,
+            decode_fp8=decode_fp8,
+        )
+        kernel, work = unified_kernel, [items, tables, tables.shape[1], plan.window]
+        if plan.kernel == "paged_decode":
+            batch = max(1, len(items))
+            kernel, work = paged_decode_kernel, [*work, len(q) // batch, share.pieces // batch]
+        launch(
+            kernel,
+            share.pieces * layout.kv_heads,
+            device,
+            settings,
+            *tensors,
+            *work,
+            layout,
+            config,
+        )
+    launch(
+        merge_kernel, len(merges) * plan.heads, device, LaunchSettings(num_warps=2),
+        result, partials, merges, MergeConfig(plan.heads, layout.head_dim),
+    )  # fmt: skip
+
+
+def write(
+    cache: KVCache,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    slots: torch.Tensor,
+    device: Device,
+    k_descale: float,
+    v_descale: float,
+) -> None:
+    layout = cache.layout
+    vectors, config = len(keys) * layout.kv_heads, WriteConfig(*_strides(cache))
+    launch(
+        write_kernel, triton.cdiv(vectors, config.tile), device, LaunchSettings(num_warps=2),
+        keys, values, slots, vectors, _cache_args(cache, as_bytes=bool(layout.fp8)),
+        k_descale, v_descale, layout, config,
+    )  # fmt: skip
+
+
+def _cache_args(cache: KVCache, *, as_bytes: bool) -> CacheArgs:
+    dtype = torch.uint8 if as_bytes else cache.layout.dtype
+    return CacheArgs(
+        cache.keys.view(dtype), cache.values.view(dtype), cache.key_scales, cache.value_scales
+    )
+
+
+def _strides(cache: KVCache) -> tuple[int, int, int, int]:
+    parts = (cache.keys, cache.values, cache.key_scales, cache.value_scales)
+    keys, values, key_scales, value_scales = (0 if p is None else p.stride(0) for p in parts)
+    return keys, values, key_scales, value_scales
+
+
+def _operand(cache: KVCache, device: Device) -> tl.dtype:
+    """The type in which both products are computed."""
+    if cache.layout.dtype != torch.bfloat16:
+        return tl.float16
+    # Triton's interpreter gets bfloat16 products wrong.
+    return tl.float32 if device.arch == "cpu" else tl.bfloat16
