@@ -1,0 +1,67 @@
+"""Kernel tests run on each `target`: the CPU back end, Triton's interpreter, and a GPU."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is imported, so a process interprets or compiles, never both.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the servers that tests start.
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    backend: str
+
+    @property
+    def interpreted(self):
+        return (self.device, self.backend) == ("cpu", "triton")
+
+    @property
+    def logits_tolerance(self):
+        # Hopper's FP8 units accumulate with about 13 bits.
+        return 1e-5 if self.device == "cpu" else 1e-3
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param(Target("cpu", "torch"), id="cpu"),
+        pytest.param(Target("cpu", "triton"), id="interpreter", marks=pytest.mark.interpreter),
+        pytest.param(Target("cuda", "triton"), id="gpu", marks=pytest.mark.gpu),
+    ],
+)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    interpreting = os.environ["TRITON_INTERPRET"] == "1"
+    if item.get_closest_marker("gpu") and (interpreting or not torch.cuda.is_available()):
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("interpreter"):
+        pytest.importorskip("triton")
+        if not interpreting:
+            pytest.skip("needs TRITON_INTERPRET=1")
