@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from mqa_kernels import InvalidArgument
+
+UNTOUCHED = 7.0
+
+
+def ints(values, device="cpu"):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def untouched(*shape, device="cpu", dtype=torch.float32):
+    return torch.full(shape, UNTOUCHED, device=device).to(dtype)
+
+
+def strided(tensor):
+    """An equal tensor with a gap after every element."""
+    raw = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return torch.stack([raw, torch.zeros_like(raw)], dim=-1)[..., 0].view(tensor.dtype)
+
+
+def same_bytes(actual, expected):
+    return torch.equal(*(x.cpu().contiguous().view(torch.uint8) for x in (actual, expected)))
+
+
+def assert_refused(function, arguments, message):
+    """The call raises, and leaves every tensor as it was."""
+    before = {name: x.clone() for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    with pytest.raises(InvalidArgument, match=message):
+        function(**arguments)
+    assert [name for name, x in before.items() if not same_bytes(arguments[name], x)] == []

@@ -1,0 +1,58 @@
+"""Callers pass these arguments by position and by name, so neither may drift from AITER's."""
+
+import inspect
+
+import pytest
+
+from mqa_kernels import aiter
+
+FP4 = "q_fp4 q_scale kv_cache kv_scale block_tables weights"
+KV = "key value key_cache value_cache"
+SIGNATURES = {
+    "deepgemm_fp8_paged_mqa_logits": """q_fp8 kv_cache weights out_logits context_lens kv_indices
+        max_model_len Preshuffle=False KVBlockSize=1 ChunkK=256 TotalCuCount=None WavePerEU=2
+        VarCtxSchedule=None SplitKV=None * clean_logits=True""",
+    "deepgemm_fp8_paged_mqa_logits_schedule": """batch_size next_n context_lens max_model_len
+        ChunkK=256 TotalCuCount=None WavePerEU=2""",
+    "fp8_mqa_logits": "Q KV kv_scales weights cu_starts cu_ends clean_logits=True",
+    "flydsl_pa_mqa_logits_fp4": f"""{FP4} context_lens max_seq_len * weight_scale=1.0 next_n=1
+        block_k=256 kv_block_size=64 num_warps=4 parallel_unit_num=None out=None cta_info=None
+        total_ctas=None stream=None""",
+    "flydsl_pa_mqa_logits_fp4_prefill": f"""{FP4} row_to_batch local_starts local_ends max_seq_len
+        * weight_scale=1.0 block_k=256 kv_block_size=64 num_warps=4 parallel_unit_num=512 out=None
+        cta_info=None n_ctas=None stream=None""",
+    "compute_varctx_schedule": """context_lens block_k parallel_unit_num max_seq_len next_n=1
+        cta_info_out=None""",
+    "compute_prefill_schedule": """row_to_batch local_starts local_ends block_k parallel_unit_num
+        max_seq_len cta_info_out=None""",
+    "compute_varqlen_windows": "cu_seq_q context_lens total_q * out=None",
+    "top_k_per_row_decode": """logits next_n seqLens indices numRows stride0 stride1 k=2048
+        stable=False""",
+    "top_k_per_row_prefill": """logits rowStarts rowEnds indices values numRows stride0 stride1
+        k=2048 stable=False""",
+    "unified_attention": """q k v out cu_seqlens_q max_seqlen_q seqused_k max_seqlen_k softmax_scale
+        causal window_size block_table softcap q_descale k_descale v_descale q_scales=None
+        alibi_slopes=None output_scale=None qq_bias=None sinks=None shuffled_kv_cache=False
+        skip_reduce=False""",
+    "pa_decode_gluon": """output query key_cache value_cache context_lengths block_tables
+        softmax_scale query_length max_context_partition_num context_partition_size=256
+        compute_type=torch.bfloat16 query_scale=None key_scale=None value_scale=None exp_sums=None
+        max_logits=None temporary_output=None alibi_slopes=None sinks=None sliding_window=0
+        ps=True""",
+    "indexer_k_quant_and_cache": """k kv_cache slot_mapping quant_block_size scale_fmt
+        preshuffle=False""",
+    "cp_gather_indexer_k_quant_cache": """kv_cache dst_k dst_scale block_table cu_seq_lens
+        preshuffle=False""",
+    "reshape_and_cache": f"""{KV} slot_mapping kv_cache_dtype k_scale=None v_scale=None
+        asm_layout=False""",
+    "reshape_and_cache_flash": f"{KV} slot_mapping kv_cache_dtype k_scale v_scale",
+    "reshape_and_cache_with_pertoken_quant": f"""{KV} k_dequant_scales v_dequant_scales
+        slot_mapping asm_layout""",
+}
+
+
+@pytest.mark.parametrize("name", sorted({*SIGNATURES, *aiter.__all__}))
+def test_signature(name):
+    parameters = inspect.signature(getattr(aiter, name)).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare)[1:-1].split(", ") == SIGNATURES[name].split()
