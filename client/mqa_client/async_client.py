@@ -1,0 +1,69 @@
+"""The asyncio client: the blocking one, with await."""
+
+from typing import Self
+
+import grpc
+
+from mqa_client.calling import CHANNEL_OPTIONS, DEFAULT_TIMEOUT, Connection, awaitable
+from mqa_client.calls import attention, blocks, indexer, server
+from mqa_client.handles import Inline, Resident
+from mqa_client.inline import InlineCaches
+from mqa_client.wire.service_pb2_grpc import MqaServiceStub
+
+
+class AsyncCache(Resident):
+    import_blocks = awaitable(blocks.import_blocks)
+    export_blocks = awaitable(blocks.export_blocks)
+    copy_blocks = awaitable(blocks.copy_blocks)
+    delete = awaitable(blocks.delete)
+
+
+class AsyncIndexCache(AsyncCache):
+    write = awaitable(indexer.write)
+    logits = awaitable(indexer.logits)
+    select = awaitable(indexer.select)
+
+
+class AsyncKVCache(AsyncCache):
+    write = awaitable(attention.write)
+    attend = awaitable(attention.attend)
+
+
+class AsyncInlineIndexCache(Inline):
+    logits = awaitable(indexer.logits)
+    select = awaitable(indexer.select)
+
+
+class AsyncInlineKVCache(Inline):
+    attend = awaitable(attention.attend)
+
+
+class AsyncClient(InlineCaches[AsyncInlineIndexCache, AsyncInlineKVCache]):
+    """A connection to one server. `timeout` is the seconds that a call may take by default."""
+
+    _opener = server.Opener(AsyncIndexCache, AsyncKVCache)
+    _inline_index, _inline_kv = AsyncInlineIndexCache, AsyncInlineKVCache
+
+    def __init__(
+        self, address: str = "localhost:50051", *, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> None:
+        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._connection = Connection(MqaServiceStub(self._channel), timeout)
+
+    info = awaitable(server.info)
+    create_index_cache = awaitable(_opener.create_index_cache)
+    create_kv_cache = awaitable(_opener.create_kv_cache)
+    index_cache = awaitable(_opener.index_cache)
+    kv_cache = awaitable(_opener.kv_cache)
+    list_caches = awaitable(server.list_caches)
+    delete_cache = awaitable(server.delete_cache)
+
+    async def close(self) -> None:
+        """Disconnects. Caches stay on the server."""
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,100 @@
+"""Runs a call, blocking or with await.
+
+Each call is written once, as a generator that yields RPCs and is sent their replies. `blocking` and
+`awaitable` make methods of it, with its signature and docstring.
+"""
+
+import time
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from mqa_client.errors import InvalidArgument, from_rpc_error
+from mqa_client.wire import WireError
+
+DEFAULT_TIMEOUT = 120.0
+"""Long enough for a first call, which compiles its kernels."""
+
+# The server limits requests and replies.
+CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
+
+
+class Rpc(NamedTuple):
+    request: Message
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Connection:
+    stub: Any
+    timeout: float | None
+
+
+class Connected(Protocol):
+    _connection: Connection
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Self = TypeVar("Self", bound=Connected)
+Call: TypeAlias = Generator[Rpc, Any, T]
+
+
+def blocking(call: Callable[Concatenate[Self, P], Call[T]]) -> Callable[Concatenate[Self, P], T]:
+    @wraps(call)
+    def method(self: Self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        steps, send, reply = call(self, *args, **kwargs), _sender(self._connection), None
+        with typed_errors():
+            try:
+                while True:
+                    reply = send(steps.send(reply))
+            except StopIteration as done:
+                result: T = done.value
+        return result
+
+    return method
+
+
+def awaitable(
+    call: Callable[Concatenate[Self, P], Call[T]],
+) -> Callable[Concatenate[Self, P], Coroutine[Any, Any, T]]:
+    @wraps(call)
+    async def method(self: Self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        steps, send, reply = call(self, *args, **kwargs), _sender(self._connection), None
+        with typed_errors():
+            try:
+                while True:
+                    reply = await send(steps.send(reply))
+            except StopIteration as done:
+                result: T = done.value
+        return result
+
+    return method
+
+
+def _sender(connection: Connection) -> Callable[[Rpc], Any]:
+    """Sends one call's RPCs, which share one deadline."""
+    started = time.monotonic()
+
+    def send(rpc: Rpc) -> Any:
+        timeout = connection.timeout if rpc.timeout is None else rpc.timeout
+        left = None if timeout is None else started + timeout - time.monotonic()
+        name = rpc.request.DESCRIPTOR.name.removesuffix("Request")
+        return getattr(connection.stub, name)(rpc.request, timeout=left)
+
+    return send
+
+
+@contextmanager
+def typed_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise from_rpc_error(error) from None
+    except WireError as error:
+        raise InvalidArgument(str(error)) from None

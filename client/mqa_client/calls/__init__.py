@@ -1,0 +1,1 @@
+"""Every call, written once for both clients. See `mqa_client.calling`."""

@@ -1,0 +1,117 @@
+"""Calls that every cache on the server has, whatever its kind."""
+
+import numpy as np
+
+from mqa_client.calling import Call, Rpc
+from mqa_client.errors import InvalidArgument
+from mqa_client.handles import Resident
+from mqa_client.messages import build
+from mqa_client.results import IndexLayout
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.tensors import Array, TensorLike, as_array, decode_tensor
+
+
+def delete(self: Resident, *, timeout: float | None = None) -> Call[None]:
+    """Frees the cache."""
+    yield Rpc(pb.DeleteCacheRequest(handle=self._handle), timeout)
+
+
+def import_blocks(
+    self: Resident,
+    *,
+    layer: int,
+    block_ids: TensorLike,
+    blocks: TensorLike,
+    layout: IndexLayout | None = None,
+    block_format_version: int = 1,
+    timeout: float | None = None,
+) -> Call[None]:
+    """Overwrites whole blocks, in as many requests as their size takes.
+
+    Args:
+        blocks: `[n, ...]` of any dtype, with `info.block_bytes` raw bytes to a block.
+        layout: for an index cache, the layout that `blocks` are in, if it is not the cache's.
+        block_format_version: `info.block_format_version` when the blocks were exported.
+    """
+    # Checked here too, because the server could refuse a later request only after the earlier ones.
+    ids, data, size = _block_ids(self, block_ids), as_array("blocks", blocks), self.info.block_bytes
+    distinct, counts = np.unique(ids, return_counts=True)
+    if len(distinct) < len(ids):
+        repeated = distinct[counts.argmax()]
+        raise InvalidArgument(f"block_ids holds {repeated} more than once; each must be distinct")
+    if data.shape[:1] != ids.shape or data.nbytes != len(ids) * size:
+        raise InvalidArgument(
+            f"blocks is {data.dtype} {list(data.shape)}; "
+            f"it must be {len(ids)} blocks of {size} bytes"
+        )
+    for part in _transfers(self, len(ids)):
+        request = build(
+            pb.ImportBlocksRequest,
+            cache=self._layer(layer),
+            block_ids=ids[part],
+            blocks=data[part].ravel().view(np.uint8).reshape(-1, size),
+            layout=layout,
+            block_format_version=block_format_version,
+        )
+        yield Rpc(request, timeout)
+
+
+def export_blocks(
+    self: Resident,
+    *,
+    layer: int,
+    block_ids: TensorLike,
+    layout: IndexLayout | None = None,
+    timeout: float | None = None,
+) -> Call[Array]:
+    """Reads whole blocks as uint8 `[n, info.block_bytes]`, in as many requests as that takes.
+
+    Args:
+        layout: for an index cache, the layout to return, if it is not the cache's.
+    """
+    ids = _block_ids(self, block_ids)
+    blocks = np.empty((len(ids), self.info.block_bytes), np.uint8)
+    for part in _transfers(self, len(ids)):
+        request = build(
+            pb.ExportBlocksRequest, cache=self._layer(layer), block_ids=ids[part], layout=layout
+        )
+        blocks[part] = decode_tensor("blocks", (yield Rpc(request, timeout)).blocks)
+    return blocks
+
+
+def copy_blocks(
+    self: Resident,
+    *,
+    source_ids: TensorLike,
+    target_ids: TensorLike,
+    layer: int | None = None,
+    timeout: float | None = None,
+) -> Call[None]:
+    """Copies blocks on the device, in one layer or by default in all. The two sets may overlap."""
+    request = build(
+        pb.CopyBlocksRequest,
+        handle=self._handle,
+        layer=layer,
+        source_ids=source_ids,
+        target_ids=target_ids,
+    )
+    yield Rpc(request, timeout)
+
+
+def _block_ids(cache: Resident, block_ids: TensorLike) -> Array:
+    ids, last = as_array("block_ids", block_ids), cache.info.num_blocks - 1
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InvalidArgument(
+            f"block_ids is {ids.dtype} {list(ids.shape)}; it must be integers [n]"
+        )
+    outside = np.flatnonzero((ids < 0) | (ids > last))
+    if outside.size:
+        at = outside[0]
+        raise InvalidArgument(f"block_ids[{at}] is {ids[at]}; it must be from 0 to {last}")
+    return ids
+
+
+def _transfers(cache: Resident, blocks: int) -> list[slice]:
+    """At least one, so that even an empty transfer finds out a stale handle."""
+    step = cache.info.blocks_per_transfer
+    return [slice(first, first + step) for first in range(0, max(blocks, 1), step)]

@@ -1,0 +1,99 @@
+"""The indexer's calls."""
+
+from typing import Required, TypedDict, Unpack
+
+from mqa_client.calling import Call, Rpc
+from mqa_client.calls.common import execution, new_tokens
+from mqa_client.handles import Resident, Source
+from mqa_client.messages import build, parse
+from mqa_client.results import Backend, LogitsResult, Schedule, SelectResult, Timings
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.tensors import TensorLike
+
+
+class IndexerArguments(TypedDict, total=False):
+    """What `logits` and `select` both take. With R rows, B sequences and H heads:"""
+
+    layer: int
+    """Of a cache on the server."""
+    q: Required[TensorLike]
+    """`[R, H, head_dim]`: float, to be quantised, or FP8. FP4 is uint8 `[R, H, head_dim / 2]`."""
+    weights: Required[TensorLike]
+    """float `[R, H]`, with any softmax scale folded in."""
+    q_scales: TensorLike | None
+    """For FP4 queries, uint8 `[R, H, 4]`. For FP8 queries, optionally, float32 `[R, H]`."""
+    block_tables: TensorLike | None
+    """`[B, max_blocks]`"""
+    context_lens: TensorLike | None
+    """`[B]`, counting the new tokens, or `[B, R / B]` for each row's end."""
+    cu_seqlens_q: TensorLike | None
+    """`[B + 1]`, if the sequences do not all have R / B rows."""
+    row_sequences: TensorLike | None
+    """`[R]`. With `row_starts` and `row_ends`, in place of `context_lens`: a range to each row."""
+    row_starts: TensorLike | None
+    row_ends: TensorLike | None
+    keys: TensorLike | None
+    """With `slots`: keys to write first."""
+    slots: TensorLike | None
+    split_kv: int | None
+    """Cut every row into this many pieces. Refused with the balanced schedule."""
+    schedule: Schedule | None
+    backend: Backend | None
+
+
+def write(
+    self: Resident, *, layer: int, keys: TensorLike, slots: TensorLike, timeout: float | None = None
+) -> Call[Timings]:
+    """Quantises float `keys` `[tokens, head_dim]` into `slots` `[tokens]`. Slot -1 is skipped."""
+    request = pb.WriteRequest(cache=self._layer(layer), tokens=new_tokens(keys=keys, slots=slots))
+    return parse(Timings, (yield Rpc(request, timeout)).timings)
+
+
+def logits(
+    self: Source,
+    *,
+    width: int | None = None,
+    timeout: float | None = None,
+    **arguments: Unpack[IndexerArguments],
+) -> Call[LogitsResult]:
+    """`logits[r, j] = Σ_h weights[r, h] · relu(q[r, h] · key[j])`. See `IndexerArguments`.
+
+    The result has `width` columns: by default, up to the longest row's end.
+    """
+    reply = yield Rpc(build(pb.LogitsRequest, **_fields(self, **arguments), width=width), timeout)
+    return parse(LogitsResult, reply, reply.execution)
+
+
+def select(
+    self: Source,
+    *,
+    k: int,
+    return_scores: bool = False,
+    return_slots: bool = False,
+    timeout: float | None = None,
+    **arguments: Unpack[IndexerArguments],
+) -> Call[SelectResult]:
+    """The exact top `k` of each row's logits, ties to the lower index. See `IndexerArguments`."""
+    fields = _fields(self, **arguments)
+    request = build(
+        pb.SelectRequest, **fields, k=k, return_scores=return_scores, return_slots=return_slots
+    )
+    reply = yield Rpc(request, timeout)
+    return parse(SelectResult, reply, reply.execution)
+
+
+def _fields(source: Source, **arguments: Unpack[IndexerArguments]) -> dict[str, object]:
+    if unknown := arguments.keys() - IndexerArguments.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    get = arguments.get
+    return {
+        "execution": execution(get("split_kv"), get("schedule"), get("backend")),
+        "cache": source._source(arguments.get("layer")),
+        "queries": build(
+            pb.IndexQueries, q=get("q"), weights=get("weights"), q_scales=get("q_scales")
+        ),
+        "batch": build(
+            pb.Batch, **{name: get(name) for name in pb.Batch.DESCRIPTOR.fields_by_name}
+        ),
+        "append": new_tokens(keys=get("keys"), slots=get("slots")),
+    }

@@ -1,0 +1,83 @@
+"""Between Python values and protobuf messages, field by field, as the proto describes them."""
+
+import dataclasses
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from mqa_client.errors import InvalidArgument
+from mqa_client.results import CacheInfo, IndexCacheSpec, KVCacheSpec, Limits, Timings
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.enums import decode_enum, encode_enum
+from mqa_client.wire.tensors import decode_tensor, encode_tensor
+
+M = TypeVar("M", bound=Message)
+Result = TypeVar("Result")
+
+_NESTED: dict[type[Message], type] = {pb.Timings: Timings, pb.Limits: Limits}
+
+
+def build(kind: type[M], **values: object) -> M:
+    """A message of these values, less those that are None."""
+    fields = kind.DESCRIPTOR.fields_by_name
+    return kind(
+        **{n: _encode(fields[n], value) for n, value in values.items() if value is not None}
+    )
+
+
+def parse(kind: type[Result], *messages: Message, **given: object) -> Result:
+    """A dataclass whose fields, where not given, are those of the same name in the messages."""
+    owners = {name: message for message in messages for name in message.DESCRIPTOR.fields_by_name}
+    names = {field.name for field in dataclasses.fields(kind)} - given.keys()  # type: ignore[arg-type]
+    return kind(**given, **{name: _decode(owners[name], name) for name in names})
+
+
+def parse_cache_info(cache: pb.CacheInfo) -> CacheInfo:
+    spec = cache.spec
+    is_index = spec.HasField("index")
+    parsed = parse(IndexCacheSpec, spec.index) if is_index else parse(KVCacheSpec, spec.kv)
+    return parse(CacheInfo, cache, cache.handle, spec=parsed)
+
+
+def _encode(field: Any, value: Any) -> object:
+    # Protobuf would take True for 1, and its own errors name no field.
+    is_number = not isinstance(value, bool)
+    match field.type:
+        case FieldDescriptor.TYPE_MESSAGE:
+            return value if isinstance(value, Message) else encode_tensor(field.name, value)
+        case FieldDescriptor.TYPE_ENUM:
+            return encode_enum(field.name, getattr(pb, field.enum_type.name), value)
+        case FieldDescriptor.TYPE_INT32:
+            if is_number and isinstance(value, Integral) and abs(int(value)) < 2**31:
+                return int(value)
+            wanted = "an integer of 32 bits"
+        case FieldDescriptor.TYPE_FLOAT:
+            # A model's scales are often tensors of one element.
+            number = value.item() if tuple(getattr(value, "shape", [0])) in ((), (1,)) else value
+            if is_number and isinstance(number, Real):
+                return float(number)
+            wanted = "a number"
+        case FieldDescriptor.TYPE_STRING:
+            if isinstance(value, str) and value.isprintable():
+                return value
+            wanted = "printable text"
+        case _:
+            if value in (True, False):
+                return bool(value)
+            wanted = "True or False"
+    raise InvalidArgument(f"{field.name} is {value!r}; it must be {wanted}")
+
+
+def _decode(message: Message, name: str) -> object:
+    field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
+    if field.enum_type is not None:
+        enum = getattr(pb, field.enum_type.name)
+        if isinstance(value, int):
+            return decode_enum(name, enum, value)
+        # A newer server may list values that this client has no name for.
+        return tuple(decode_enum(name, enum, number) for number in value if number in enum.values())
+    if isinstance(value, pb.Tensor):
+        return decode_tensor(name, value).copy() if message.HasField(name) else None
+    return parse(_NESTED[type(value)], value) if isinstance(value, Message) else value

@@ -1,0 +1,118 @@
+"""What calls return. Tensors are NumPy arrays, with `ml_dtypes` for bfloat16."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from mqa_client.wire.tensors import Array
+
+Backend: TypeAlias = Literal["triton", "torch"]
+Schedule: TypeAlias = Literal["legacy", "balanced"]
+AttentionKernel: TypeAlias = Literal["unified", "paged_decode"]
+IndexFormat: TypeAlias = Literal["fp8_e4m3fn", "fp8_e4m3fnuz", "mxfp4"]
+IndexLayout: TypeAlias = Literal["plain", "shuffled"]
+KVLayout: TypeAlias = Literal["plain", "shuffled", "shuffled_keys"]
+KeyScales: TypeAlias = Literal["pow2", "exact"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """Seconds that the server spent on each stage of a call."""
+
+    validate: float
+    queue: float
+    copy_in: float
+    kernel: float
+    copy_out: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelResult:
+    backend: Backend
+    schedule: Schedule
+    split_kv: int
+    """The value used. Under the balanced schedule, the most pieces that a row was cut into."""
+    timings: Timings
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitsResult(KernelResult):
+    logits: Array
+    """float32 `[rows, width]`, with -inf outside each row's range."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectResult(KernelResult):
+    indices: Array
+    """int32 `[rows, k]`: positions in the sequence, ascending, then -1."""
+    scores: Array | None
+    slots: Array | None
+    nan_count: int
+    """How many logits were NaN. None of them was selected."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttendResult(KernelResult):
+    output: Array
+    """`[rows, heads, head_dim]` of the queries' dtype, or bfloat16 for FP8 queries."""
+    lse: Array | None
+    kernel: AttentionKernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_request_bytes: int
+    max_reply_bytes: int
+    max_rows: int
+    max_cache_bytes: int
+    max_caches: int
+    max_scratch_bytes: int
+    max_queue: int
+    max_split_kv: int
+    max_k: int
+    max_context: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerInfo:
+    version: str
+    device: str
+    device_name: str
+    arch: str
+    compute_units: int
+    native_fp8: str | None
+    backends: tuple[str, ...]
+    decode_kernel: AttentionKernel
+    limits: Limits
+    cache_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexCacheSpec:
+    format: IndexFormat
+    layout: IndexLayout
+    head_dim: int
+    block_size: int
+    key_scales: KeyScales
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVCacheSpec:
+    dtype: str
+    layout: KVLayout
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    token_scales: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheInfo:
+    name: str
+    epoch: int
+    spec: IndexCacheSpec | KVCacheSpec
+    layers: int
+    num_blocks: int
+    block_bytes: int
+    block_format_version: int
+    """Keep this with exported blocks that you store, and give it back to `import_blocks`."""
+    blocks_per_transfer: int

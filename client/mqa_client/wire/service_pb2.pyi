@@ -1,0 +1,551 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Dtype(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DTYPE_UNSPECIFIED: _ClassVar[Dtype]
+    DTYPE_FLOAT32: _ClassVar[Dtype]
+    DTYPE_FLOAT16: _ClassVar[Dtype]
+    DTYPE_BFLOAT16: _ClassVar[Dtype]
+    DTYPE_FP8_E4M3FN: _ClassVar[Dtype]
+    DTYPE_FP8_E4M3FNUZ: _ClassVar[Dtype]
+    DTYPE_INT8: _ClassVar[Dtype]
+    DTYPE_INT16: _ClassVar[Dtype]
+    DTYPE_INT32: _ClassVar[Dtype]
+    DTYPE_INT64: _ClassVar[Dtype]
+    DTYPE_UINT8: _ClassVar[Dtype]
+    DTYPE_UINT16: _ClassVar[Dtype]
+    DTYPE_UINT32: _ClassVar[Dtype]
+    DTYPE_UINT64: _ClassVar[Dtype]
+
+class Backend(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    BACKEND_UNSPECIFIED: _ClassVar[Backend]
+    BACKEND_TRITON: _ClassVar[Backend]
+    BACKEND_TORCH: _ClassVar[Backend]
+
+class AttentionKernel(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ATTENTION_KERNEL_UNSPECIFIED: _ClassVar[AttentionKernel]
+    ATTENTION_KERNEL_UNIFIED: _ClassVar[AttentionKernel]
+    ATTENTION_KERNEL_PAGED_DECODE: _ClassVar[AttentionKernel]
+
+class IndexFormat(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    INDEX_FORMAT_UNSPECIFIED: _ClassVar[IndexFormat]
+    INDEX_FORMAT_FP8_E4M3FN: _ClassVar[IndexFormat]
+    INDEX_FORMAT_FP8_E4M3FNUZ: _ClassVar[IndexFormat]
+    INDEX_FORMAT_MXFP4: _ClassVar[IndexFormat]
+
+class Layout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    LAYOUT_UNSPECIFIED: _ClassVar[Layout]
+    LAYOUT_PLAIN: _ClassVar[Layout]
+    LAYOUT_SHUFFLED: _ClassVar[Layout]
+    LAYOUT_SHUFFLED_KEYS: _ClassVar[Layout]
+
+class KeyScales(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    KEY_SCALES_UNSPECIFIED: _ClassVar[KeyScales]
+    KEY_SCALES_POW2: _ClassVar[KeyScales]
+    KEY_SCALES_EXACT: _ClassVar[KeyScales]
+
+class Schedule(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SCHEDULE_UNSPECIFIED: _ClassVar[Schedule]
+    SCHEDULE_LEGACY: _ClassVar[Schedule]
+    SCHEDULE_BALANCED: _ClassVar[Schedule]
+DTYPE_UNSPECIFIED: Dtype
+DTYPE_FLOAT32: Dtype
+DTYPE_FLOAT16: Dtype
+DTYPE_BFLOAT16: Dtype
+DTYPE_FP8_E4M3FN: Dtype
+DTYPE_FP8_E4M3FNUZ: Dtype
+DTYPE_INT8: Dtype
+DTYPE_INT16: Dtype
+DTYPE_INT32: Dtype
+DTYPE_INT64: Dtype
+DTYPE_UINT8: Dtype
+DTYPE_UINT16: Dtype
+DTYPE_UINT32: Dtype
+DTYPE_UINT64: Dtype
+BACKEND_UNSPECIFIED: Backend
+BACKEND_TRITON: Backend
+BACKEND_TORCH: Backend
+ATTENTION_KERNEL_UNSPECIFIED: AttentionKernel
+ATTENTION_KERNEL_UNIFIED: AttentionKernel
+ATTENTION_KERNEL_PAGED_DECODE: AttentionKernel
+INDEX_FORMAT_UNSPECIFIED: IndexFormat
+INDEX_FORMAT_FP8_E4M3FN: IndexFormat
+INDEX_FORMAT_FP8_E4M3FNUZ: IndexFormat
+INDEX_FORMAT_MXFP4: IndexFormat
+LAYOUT_UNSPECIFIED: Layout
+LAYOUT_PLAIN: Layout
+LAYOUT_SHUFFLED: Layout
+LAYOUT_SHUFFLED_KEYS: Layout
+KEY_SCALES_UNSPECIFIED: KeyScales
+KEY_SCALES_POW2: KeyScales
+KEY_SCALES_EXACT: KeyScales
+SCHEDULE_UNSPECIFIED: Schedule
+SCHEDULE_LEGACY: Schedule
+SCHEDULE_BALANCED: Schedule
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "data")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    dtype: Dtype
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Limits(_message.Message):
+    __slots__ = ("max_request_bytes", "max_reply_bytes", "max_rows", "max_cache_bytes", "max_caches", "max_scratch_bytes", "max_queue", "max_split_kv", "max_k", "max_context")
+    MAX_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MAX_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CACHES_FIELD_NUMBER: _ClassVar[int]
+    MAX_SCRATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
+    MAX_SPLIT_KV_FIELD_NUMBER: _ClassVar[int]
+    MAX_K_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    max_request_bytes: int
+    max_reply_bytes: int
+    max_rows: int
+    max_cache_bytes: int
+    max_caches: int
+    max_scratch_bytes: int
+    max_queue: int
+    max_split_kv: int
+    max_k: int
+    max_context: int
+    def __init__(self, max_request_bytes: _Optional[int] = ..., max_reply_bytes: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_cache_bytes: _Optional[int] = ..., max_caches: _Optional[int] = ..., max_scratch_bytes: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_split_kv: _Optional[int] = ..., max_k: _Optional[int] = ..., max_context: _Optional[int] = ...) -> None: ...
+
+class GetServerInfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetServerInfoResponse(_message.Message):
+    __slots__ = ("version", "device", "device_name", "arch", "compute_units", "native_fp8", "backends", "decode_kernel", "limits", "cache_bytes")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
+    ARCH_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_UNITS_FIELD_NUMBER: _ClassVar[int]
+    NATIVE_FP8_FIELD_NUMBER: _ClassVar[int]
+    BACKENDS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_KERNEL_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    device: str
+    device_name: str
+    arch: str
+    compute_units: int
+    native_fp8: Dtype
+    backends: _containers.RepeatedScalarFieldContainer[Backend]
+    decode_kernel: AttentionKernel
+    limits: Limits
+    cache_bytes: int
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., arch: _Optional[str] = ..., compute_units: _Optional[int] = ..., native_fp8: _Optional[_Union[Dtype, str]] = ..., backends: _Optional[_Iterable[_Union[Backend, str]]] = ..., decode_kernel: _Optional[_Union[AttentionKernel, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
+
+class IndexCacheSpec(_message.Message):
+    __slots__ = ("format", "layout", "head_dim", "block_size", "key_scales")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    KEY_SCALES_FIELD_NUMBER: _ClassVar[int]
+    format: IndexFormat
+    layout: Layout
+    head_dim: int
+    block_size: int
+    key_scales: KeyScales
+    def __init__(self, format: _Optional[_Union[IndexFormat, str]] = ..., layout: _Optional[_Union[Layout, str]] = ..., head_dim: _Optional[int] = ..., block_size: _Optional[int] = ..., key_scales: _Optional[_Union[KeyScales, str]] = ...) -> None: ...
+
+class KvCacheSpec(_message.Message):
+    __slots__ = ("dtype", "layout", "kv_heads", "head_dim", "block_size", "token_scales")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    KV_HEADS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_SCALES_FIELD_NUMBER: _ClassVar[int]
+    dtype: Dtype
+    layout: Layout
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    token_scales: bool
+    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., layout: _Optional[_Union[Layout, str]] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., block_size: _Optional[int] = ..., token_scales: bool = ...) -> None: ...
+
+class CacheSpec(_message.Message):
+    __slots__ = ("index", "kv")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    KV_FIELD_NUMBER: _ClassVar[int]
+    index: IndexCacheSpec
+    kv: KvCacheSpec
+    def __init__(self, index: _Optional[_Union[IndexCacheSpec, _Mapping]] = ..., kv: _Optional[_Union[KvCacheSpec, _Mapping]] = ...) -> None: ...
+
+class CacheHandle(_message.Message):
+    __slots__ = ("name", "epoch")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    epoch: int
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class CacheInfo(_message.Message):
+    __slots__ = ("handle", "spec", "layers", "num_blocks", "block_bytes", "block_format_version", "blocks_per_transfer")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_PER_TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    handle: CacheHandle
+    spec: CacheSpec
+    layers: int
+    num_blocks: int
+    block_bytes: int
+    block_format_version: int
+    blocks_per_transfer: int
+    def __init__(self, handle: _Optional[_Union[CacheHandle, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., layers: _Optional[int] = ..., num_blocks: _Optional[int] = ..., block_bytes: _Optional[int] = ..., block_format_version: _Optional[int] = ..., blocks_per_transfer: _Optional[int] = ...) -> None: ...
+
+class CacheLayer(_message.Message):
+    __slots__ = ("handle", "layer")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    handle: CacheHandle
+    layer: int
+    def __init__(self, handle: _Optional[_Union[CacheHandle, _Mapping]] = ..., layer: _Optional[int] = ...) -> None: ...
+
+class InlineCache(_message.Message):
+    __slots__ = ("spec", "blocks")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    spec: CacheSpec
+    blocks: Tensor
+    def __init__(self, spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., blocks: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class ContiguousKeys(_message.Message):
+    __slots__ = ("keys", "key_scales")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    KEY_SCALES_FIELD_NUMBER: _ClassVar[int]
+    keys: Tensor
+    key_scales: Tensor
+    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., key_scales: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class CacheSource(_message.Message):
+    __slots__ = ("resident", "inline", "contiguous")
+    RESIDENT_FIELD_NUMBER: _ClassVar[int]
+    INLINE_FIELD_NUMBER: _ClassVar[int]
+    CONTIGUOUS_FIELD_NUMBER: _ClassVar[int]
+    resident: CacheLayer
+    inline: InlineCache
+    contiguous: ContiguousKeys
+    def __init__(self, resident: _Optional[_Union[CacheLayer, _Mapping]] = ..., inline: _Optional[_Union[InlineCache, _Mapping]] = ..., contiguous: _Optional[_Union[ContiguousKeys, _Mapping]] = ...) -> None: ...
+
+class CreateCacheRequest(_message.Message):
+    __slots__ = ("name", "spec", "layers", "num_blocks")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    spec: CacheSpec
+    layers: int
+    num_blocks: int
+    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., layers: _Optional[int] = ..., num_blocks: _Optional[int] = ...) -> None: ...
+
+class CreateCacheResponse(_message.Message):
+    __slots__ = ("cache",)
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheInfo
+    def __init__(self, cache: _Optional[_Union[CacheInfo, _Mapping]] = ...) -> None: ...
+
+class GetCacheRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class GetCacheResponse(_message.Message):
+    __slots__ = ("cache",)
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheInfo
+    def __init__(self, cache: _Optional[_Union[CacheInfo, _Mapping]] = ...) -> None: ...
+
+class ListCachesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListCachesResponse(_message.Message):
+    __slots__ = ("caches",)
+    CACHES_FIELD_NUMBER: _ClassVar[int]
+    caches: _containers.RepeatedCompositeFieldContainer[CacheInfo]
+    def __init__(self, caches: _Optional[_Iterable[_Union[CacheInfo, _Mapping]]] = ...) -> None: ...
+
+class DeleteCacheRequest(_message.Message):
+    __slots__ = ("handle",)
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    handle: CacheHandle
+    def __init__(self, handle: _Optional[_Union[CacheHandle, _Mapping]] = ...) -> None: ...
+
+class DeleteCacheResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class NewTokens(_message.Message):
+    __slots__ = ("keys", "values", "slots")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    keys: Tensor
+    values: Tensor
+    slots: Tensor
+    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., values: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Timings(_message.Message):
+    __slots__ = ("validate", "queue", "copy_in", "kernel", "copy_out")
+    VALIDATE_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    COPY_IN_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_FIELD_NUMBER: _ClassVar[int]
+    COPY_OUT_FIELD_NUMBER: _ClassVar[int]
+    validate: float
+    queue: float
+    copy_in: float
+    kernel: float
+    copy_out: float
+    def __init__(self, validate: _Optional[float] = ..., queue: _Optional[float] = ..., copy_in: _Optional[float] = ..., kernel: _Optional[float] = ..., copy_out: _Optional[float] = ...) -> None: ...
+
+class WriteRequest(_message.Message):
+    __slots__ = ("cache", "tokens", "k_descale", "v_descale")
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    K_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    V_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheLayer
+    tokens: NewTokens
+    k_descale: float
+    v_descale: float
+    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., tokens: _Optional[_Union[NewTokens, _Mapping]] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ...) -> None: ...
+
+class WriteResponse(_message.Message):
+    __slots__ = ("timings",)
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    timings: Timings
+    def __init__(self, timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+
+class ImportBlocksRequest(_message.Message):
+    __slots__ = ("cache", "block_ids", "blocks", "layout", "block_format_version")
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheLayer
+    block_ids: Tensor
+    blocks: Tensor
+    layout: Layout
+    block_format_version: int
+    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., blocks: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ..., block_format_version: _Optional[int] = ...) -> None: ...
+
+class ImportBlocksResponse(_message.Message):
+    __slots__ = ("timings",)
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    timings: Timings
+    def __init__(self, timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+
+class ExportBlocksRequest(_message.Message):
+    __slots__ = ("cache", "block_ids", "layout")
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheLayer
+    block_ids: Tensor
+    layout: Layout
+    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ...) -> None: ...
+
+class ExportBlocksResponse(_message.Message):
+    __slots__ = ("blocks", "timings")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    blocks: Tensor
+    timings: Timings
+    def __init__(self, blocks: _Optional[_Union[Tensor, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+
+class CopyBlocksRequest(_message.Message):
+    __slots__ = ("handle", "layer", "source_ids", "target_ids")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_IDS_FIELD_NUMBER: _ClassVar[int]
+    TARGET_IDS_FIELD_NUMBER: _ClassVar[int]
+    handle: CacheHandle
+    layer: int
+    source_ids: Tensor
+    target_ids: Tensor
+    def __init__(self, handle: _Optional[_Union[CacheHandle, _Mapping]] = ..., layer: _Optional[int] = ..., source_ids: _Optional[_Union[Tensor, _Mapping]] = ..., target_ids: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class CopyBlocksResponse(_message.Message):
+    __slots__ = ("timings",)
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    timings: Timings
+    def __init__(self, timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("block_tables", "context_lens", "cu_seqlens_q", "row_sequences", "row_starts", "row_ends")
+    BLOCK_TABLES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_LENS_FIELD_NUMBER: _ClassVar[int]
+    CU_SEQLENS_Q_FIELD_NUMBER: _ClassVar[int]
+    ROW_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    ROW_STARTS_FIELD_NUMBER: _ClassVar[int]
+    ROW_ENDS_FIELD_NUMBER: _ClassVar[int]
+    block_tables: Tensor
+    context_lens: Tensor
+    cu_seqlens_q: Tensor
+    row_sequences: Tensor
+    row_starts: Tensor
+    row_ends: Tensor
+    def __init__(self, block_tables: _Optional[_Union[Tensor, _Mapping]] = ..., context_lens: _Optional[_Union[Tensor, _Mapping]] = ..., cu_seqlens_q: _Optional[_Union[Tensor, _Mapping]] = ..., row_sequences: _Optional[_Union[Tensor, _Mapping]] = ..., row_starts: _Optional[_Union[Tensor, _Mapping]] = ..., row_ends: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Execution(_message.Message):
+    __slots__ = ("split_kv", "schedule", "backend")
+    SPLIT_KV_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    split_kv: int
+    schedule: Schedule
+    backend: Backend
+    def __init__(self, split_kv: _Optional[int] = ..., schedule: _Optional[_Union[Schedule, str]] = ..., backend: _Optional[_Union[Backend, str]] = ...) -> None: ...
+
+class IndexQueries(_message.Message):
+    __slots__ = ("q", "weights", "q_scales")
+    Q_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    Q_SCALES_FIELD_NUMBER: _ClassVar[int]
+    q: Tensor
+    weights: Tensor
+    q_scales: Tensor
+    def __init__(self, q: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., q_scales: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class LogitsRequest(_message.Message):
+    __slots__ = ("cache", "queries", "batch", "execution", "append", "width")
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheSource
+    queries: IndexQueries
+    batch: Batch
+    execution: Execution
+    append: NewTokens
+    width: int
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., queries: _Optional[_Union[IndexQueries, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., width: _Optional[int] = ...) -> None: ...
+
+class LogitsResponse(_message.Message):
+    __slots__ = ("logits", "execution", "timings")
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    logits: Tensor
+    execution: Execution
+    timings: Timings
+    def __init__(self, logits: _Optional[_Union[Tensor, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+
+class SelectRequest(_message.Message):
+    __slots__ = ("cache", "queries", "batch", "execution", "append", "k", "return_scores", "return_slots")
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
+    K_FIELD_NUMBER: _ClassVar[int]
+    RETURN_SCORES_FIELD_NUMBER: _ClassVar[int]
+    RETURN_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheSource
+    queries: IndexQueries
+    batch: Batch
+    execution: Execution
+    append: NewTokens
+    k: int
+    return_scores: bool
+    return_slots: bool
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., queries: _Optional[_Union[IndexQueries, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., k: _Optional[int] = ..., return_scores: bool = ..., return_slots: bool = ...) -> None: ...
+
+class SelectResponse(_message.Message):
+    __slots__ = ("indices", "scores", "slots", "nan_count", "execution", "timings")
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    NAN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    indices: Tensor
+    scores: Tensor
+    slots: Tensor
+    nan_count: int
+    execution: Execution
+    timings: Timings
+    def __init__(self, indices: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ..., nan_count: _Optional[int] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+
+class AttendRequest(_message.Message):
+    __slots__ = ("cache", "q", "batch", "execution", "append", "kernel", "window", "softmax_scale", "softcap", "sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale", "return_lse")
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    Q_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    SOFTMAX_SCALE_FIELD_NUMBER: _ClassVar[int]
+    SOFTCAP_FIELD_NUMBER: _ClassVar[int]
+    SINKS_FIELD_NUMBER: _ClassVar[int]
+    ALIBI_SLOPES_FIELD_NUMBER: _ClassVar[int]
+    Q_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    K_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    V_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    RETURN_LSE_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheSource
+    q: Tensor
+    batch: Batch
+    execution: Execution
+    append: NewTokens
+    kernel: AttentionKernel
+    window: int
+    softmax_scale: float
+    softcap: float
+    sinks: Tensor
+    alibi_slopes: Tensor
+    q_descale: float
+    k_descale: float
+    v_descale: float
+    return_lse: bool
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., window: _Optional[int] = ..., softmax_scale: _Optional[float] = ..., softcap: _Optional[float] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., alibi_slopes: _Optional[_Union[Tensor, _Mapping]] = ..., q_descale: _Optional[float] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ..., return_lse: bool = ...) -> None: ...
+
+class AttendResponse(_message.Message):
+    __slots__ = ("output", "lse", "kernel", "execution", "timings")
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    LSE_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    output: Tensor
+    lse: Tensor
+    kernel: AttentionKernel
+    execution: Execution
+    timings: Timings
+    def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...

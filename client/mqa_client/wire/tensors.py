@@ -1,0 +1,80 @@
+"""Between NumPy arrays and `Tensor` messages."""
+
+import math
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from mqa_client.wire import WireError
+from mqa_client.wire import service_pb2 as pb
+
+Array: TypeAlias = npt.NDArray[Any]
+TensorLike: TypeAlias = Any
+"""A NumPy array or a torch tensor of any stride, or anything that `np.asarray` takes."""
+
+MAX_RANK = 8
+MAX_SIZE = 2**31 - 1
+
+DTYPES: dict[pb.Dtype, np.dtype[Any]] = {
+    pb.DTYPE_FLOAT32: np.dtype(np.float32),
+    pb.DTYPE_FLOAT16: np.dtype(np.float16),
+    pb.DTYPE_BFLOAT16: np.dtype(ml_dtypes.bfloat16),
+    pb.DTYPE_FP8_E4M3FN: np.dtype(ml_dtypes.float8_e4m3fn),
+    pb.DTYPE_FP8_E4M3FNUZ: np.dtype(ml_dtypes.float8_e4m3fnuz),
+    pb.DTYPE_INT8: np.dtype(np.int8),
+    pb.DTYPE_INT16: np.dtype(np.int16),
+    pb.DTYPE_INT32: np.dtype(np.int32),
+    pb.DTYPE_INT64: np.dtype(np.int64),
+    pb.DTYPE_UINT8: np.dtype(np.uint8),
+    pb.DTYPE_UINT16: np.dtype(np.uint16),
+    pb.DTYPE_UINT32: np.dtype(np.uint32),
+    pb.DTYPE_UINT64: np.dtype(np.uint64),
+}
+CODES = {dtype.name: code for code, dtype in DTYPES.items()}
+"""By the name that NumPy and torch both use."""
+
+
+def as_array(field: str, value: TensorLike) -> Array:
+    """A host array of a type that the wire has. float64, NumPy's default, becomes float32."""
+    # A caller who holds a torch tensor has imported torch. We never do.
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        name = str(value.dtype).removeprefix("torch.")
+        if name in CODES:
+            value = value.view(getattr(torch, f"int{8 * value.itemsize}")).numpy()
+            return np.asarray(value.view(DTYPES[CODES[name]]))
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise WireError(f"{field} is not an array: {error}") from error
+    name = "float32" if array.dtype.name == "float64" else array.dtype.name
+    if name not in CODES:
+        raise WireError(f"the dtype of {field} is {name}; it must be one of {', '.join(CODES)}")
+    return array.astype(DTYPES[CODES[name]], copy=False)
+
+
+def encode_tensor(field: str, value: TensorLike) -> pb.Tensor:
+    array = as_array(field, value)
+    return pb.Tensor(dtype=CODES[array.dtype.name], shape=array.shape, data=array.tobytes())
+
+
+def decode_tensor(field: str, tensor: pb.Tensor) -> Array:
+    """A read-only view of the message's bytes."""
+    if tensor.dtype not in DTYPES:
+        raise WireError(f"{field}.dtype is {tensor.dtype}; it must be a Dtype other than 0")
+    if len(tensor.shape) > MAX_RANK:
+        raise WireError(f"{field}.shape has {len(tensor.shape)} sizes; the limit is {MAX_RANK}")
+    shape, dtype, data = list(tensor.shape), DTYPES[tensor.dtype], tensor.data
+    # Beside a 0, other sizes need no data. They must not overflow a stride either.
+    if min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) > MAX_SIZE:
+        raise WireError(
+            f"{field}.shape is {shape}; sizes must be 0 or more, with a product up to {MAX_SIZE}"
+        )
+    needed = math.prod(shape) * dtype.itemsize
+    if len(data) != needed:
+        raise WireError(f"{field}.data has {len(data)} bytes; {dtype} {shape} needs {needed}")
+    return np.frombuffer(data, dtype).reshape(shape)
