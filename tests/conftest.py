@@ -1,11 +1,15 @@
 """Kernel tests run on each `target`: the CPU back end, Triton's interpreter, and a GPU."""
 
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from mqa_client import Client
+from mqa_server import Config, Server
 
 # Triton reads this when it is imported, so a process interprets or compiles, never both.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
@@ -65,3 +69,30 @@ def pytest_runtest_setup(item):
         pytest.importorskip("triton")
         if not interpreting:
             pytest.skip("needs TRITON_INTERPRET=1")
+
+
+@pytest.fixture(scope="session")
+def serve():
+    """Starts real servers on loopback, by default on the CPU. They stop when the tests end."""
+    with ExitStack() as servers:
+
+        def start(device="cpu", **settings):
+            device = "cuda:0" if device == "cuda" else device
+            config = Config(port=0, metrics_port=0, device=device, **settings)
+            return servers.enter_context(Server(config))
+
+        yield start
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def server(request, serve):
+    return serve(request.param)
+
+
+@pytest.fixture
+def client(server):
+    """A client of the shared server, whose caches are deleted after the test."""
+    with Client(server.address) as client:
+        yield client
+        for cache in client.list_caches():
+            client.delete_cache(cache.name)

@@ -2,7 +2,7 @@
 
 from mqa_kernels.attention.attend import Attention, attend
 from mqa_kernels.attention.cache import KVCache
-from mqa_kernels.attention.plan import AttentionPlan, plan_attention
+from mqa_kernels.attention.plan import AttentionKernel, AttentionPlan, plan_attention
 from mqa_kernels.attention.reference import reference_attention
 from mqa_kernels.attention.scoring import Scoring
 from mqa_kernels.attention.write import write_kv
@@ -10,7 +10,7 @@ from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.formats.kv_layout import KVLayout
-from mqa_kernels.indexer.cache import IndexCache
+from mqa_kernels.indexer.cache import IndexCache, reorder_blocks
 from mqa_kernels.indexer.logits import mqa_logits
 from mqa_kernels.indexer.plan import LogitsPlan, legacy_split_kv, plan_logits
 from mqa_kernels.indexer.reference import reference_logits, reference_top_k
@@ -20,7 +20,7 @@ from mqa_kernels.indexer.top_k_plan import MAX_K, Selection
 from mqa_kernels.indexer.write import quantize_queries, write_index_keys
 from mqa_kernels.launch import compile_count
 from mqa_kernels.rows import MAX_CONTEXT, Rows
-from mqa_kernels.schedule import MAX_SPLIT_KV
+from mqa_kernels.schedule import MAX_SPLIT_KV, Schedule
 from mqa_kernels.slots import Slots
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "MAX_K",
     "MAX_SPLIT_KV",
     "Attention",
+    "AttentionKernel",
     "AttentionPlan",
     "Backend",
     "Device",
@@ -38,6 +39,7 @@ __all__ = [
     "KVLayout",
     "LogitsPlan",
     "Rows",
+    "Schedule",
     "Scoring",
     "SelectPlan",
     "Selection",
@@ -53,6 +55,7 @@ __all__ = [
     "reference_attention",
     "reference_logits",
     "reference_top_k",
+    "reorder_blocks",
     "select",
     "top_k",
     "write_index_keys",

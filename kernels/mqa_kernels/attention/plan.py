@@ -14,7 +14,7 @@ from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.kv_layout import KVLayout
 from mqa_kernels.rows import MAX_CONTEXT, Rows
-from mqa_kernels.schedule import Groups, check_split
+from mqa_kernels.schedule import Groups, Schedule, check_split
 
 AttentionKernel: TypeAlias = Literal["unified", "paged_decode"]
 
@@ -44,6 +44,7 @@ class AttentionPlan:
     device: Device
     backend: Backend
     kernel: AttentionKernel
+    schedule: Schedule
     split_kv: int
     """The value asked for, or the most pieces that a row was cut into."""
     launches: tuple[Launch, ...]
@@ -85,7 +86,7 @@ def plan_attention(
     heads: int,
     window: int | None = None,
     split_kv: int | None = None,
-    schedule: Literal["balanced"] | None = None,
+    schedule: Schedule | None = None,
     kernel: AttentionKernel = "unified",
     backend: Backend | None = None,
     device: Device | None = None,
@@ -102,7 +103,10 @@ def plan_attention(
         device, settings: replace those of the cache's device, to compile for or tune another.
     """
     check_split(split_kv, schedule)
-    check_choice("schedule", schedule, (None, "balanced"))
+    if schedule == "legacy" and split_kv is None:
+        raise InvalidArgument(
+            "schedule is 'legacy'; attention has no formula, so it needs split_kv"
+        )
     check_choice("kernel", kernel, ("unified", "paged_decode"))
     layout, kv_heads = cache.layout, cache.layout.kv_heads
     check_int(
@@ -145,6 +149,7 @@ def plan_attention(
         device=device,
         backend=device.backend(backend),
         kernel=kernel,
+        schedule="legacy" if split_kv else "balanced",
         split_kv=int(split_kv or divider.parts.max(initial=1)),
         launches=launches,
         merges=divider.merges(),
@@ -202,11 +207,11 @@ class _Divider:
 
     def merges(self) -> Indices:
         lines = np.column_stack([np.arange(len(self.parts)), self._first_partial(), self.parts])
-        return lines.compress(self.parts > 1, axis=0)
+        return lines[self.parts > 1]
 
     def _first_partial(self) -> Indices:
         partials = np.where(self.parts > 1, self.parts, 0)
-        return partials.cumsum() - partials
+        return np.asarray(partials.cumsum() - partials)
 
     def _programs(self, settings: TileSettings) -> int:
         """Pieces that run at once. Each takes a program for every KV head."""

@@ -144,7 +144,8 @@ def top_k(logits: torch.Tensor, plan: TopKPlan, result: Selection) -> None:
         slots = out.indices if out.slots is None else out.slots
         launch(
             top_k_kernel, len(rounds[round_]), plan.device, settings,
-            source, source.stride(0), columns, int(round_ == 0), rounds[round_], shortlists, plan.piles,
+            source, source.stride(0), columns, int(round_ == 0), rounds[round_],
+            shortlists, plan.piles,
             out.indices, out.scores, padding, slots, int(out.slots is not None), result.nan_counts,
             tables, tables.shape[1], k, config,
         )  # fmt: skip

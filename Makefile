@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+STUBS ?= client
+
+.PHONY: demo test test-gpu lint stubs benchmark
+
+demo: $(VENV)/.with-base
+	$(BIN)/mqa-server demo
+
+test: $(VENV)/.with-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup
+
+test-gpu: $(VENV)/.with-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m gpu
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/buf lint proto
+	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(MAKE) -s stubs STUBS=$$fresh && \
+	for stub in $$fresh/mqa_client/wire/*; do \
+		cmp $$stub client/mqa_client/wire/$${stub##*/} || { echo "Run 'make stubs'."; exit 1; }; \
+	done
+
+# Mapping the proto's folder onto the package gives the stubs the right imports.
+stubs: $(VENV)/.with-lint
+	$(BIN)/python -m grpc_tools.protoc -Imqa_client/wire=proto/mqa/v1 \
+		--python_out=$(STUBS) --pyi_out=$(STUBS) --grpc_python_out=$(STUBS) proto/mqa/v1/service.proto
+
+benchmark: $(VENV)/.with-benchmark
+	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/peers.txt
+	for family in logits select attention; do \
+		PATH=$(abspath $(BIN)):$$PATH python -m benchmarks.$$family || exit; \
+	done
+
+$(VENV)/.with-%: pyproject.toml
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	touch $@

@@ -1,0 +1,69 @@
+"""The server's settings."""
+
+import os
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from mqa_kernels import AttentionKernel, Device, InvalidArgument
+from mqa_kernels.checks import check_choice, check_int
+
+MIB = 1 << 20
+
+ATOM_TOGGLES = ("ATOM_ENABLE_TRITON_UNIFIED_ATTENTION_DECODE", "ATOM_USE_UNIFIED_ATTN")
+"""ATOM's switches between the decode kernels. The first, which is for decode alone, wins."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    host: str = "127.0.0.1"
+    port: int = 50051
+    """0 takes any free port, here and for the metrics."""
+    metrics_port: int = 9464
+    device: str = "auto"
+    decode_kernel: AttentionKernel | None = None
+    """The default is what `ATOM_TOGGLES` say, and "unified" if neither is set."""
+    max_request_bytes: int = 256 * MIB
+    max_reply_bytes: int = 256 * MIB
+    max_rows: int = 16384
+    max_cache_bytes: int | None = None
+    """The default is 90% of a GPU's free memory at start, or half of the host's on a CPU."""
+    max_caches: int = 1024
+    max_scratch_bytes: int = 256 * MIB
+    max_queue: int = 64
+
+    def __post_init__(self) -> None:
+        check_choice("decode_kernel", self.decode_kernel, (None, "unified", "paged_decode"))
+        for name in ("port", "metrics_port"):
+            check_int(name, getattr(self, name), 0, 65535)
+        # Protobuf cannot hold 2 GiB.
+        for name in ("max_request_bytes", "max_reply_bytes"):
+            check_int(name, getattr(self, name), 4096, 2000 * MIB)
+        for name in ("max_rows", "max_caches", "max_queue"):
+            check_int(name, getattr(self, name), 1, 2**20)
+        check_int("max_scratch_bytes", self.max_scratch_bytes, 1, 2**62)
+        check_int("max_cache_bytes", self.max_cache_bytes or 0, 0, 2**62)
+
+
+def find_device(name: str) -> Device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name == "auto":
+        name = gpus[0] if gpus else "cpu"
+    check_choice("device", name, ("auto", "cpu", *gpus))
+    return Device.of(name)
+
+
+def default_cache_bytes(device: Device) -> int:
+    if device.arch == "cpu":
+        return psutil.virtual_memory().available // 2
+    return torch.cuda.mem_get_info(device.torch_device)[0] * 9 // 10
+
+
+def default_decode_kernel() -> AttentionKernel:
+    for name in ATOM_TOGGLES:
+        if value := os.environ.get(name):
+            if value not in ("0", "1"):
+                raise InvalidArgument(f"{name} is {value!r}; it must be 1 (unified) or 0 (paged)")
+            return "unified" if value == "1" else "paged_decode"
+    return "unified"

@@ -1,0 +1,58 @@
+"""The server's errors, and the one place where they become gRPC statuses."""
+
+import grpc
+import torch
+
+from mqa_client.wire import WireError
+from mqa_kernels import InvalidArgument
+
+
+class LimitExceeded(Exception):
+    pass
+
+
+class NoSuchCache(Exception):
+    pass
+
+
+class CacheExists(Exception):
+    pass
+
+
+class StaleHandle(Exception):
+    pass
+
+
+class Abandoned(Exception):
+    """The caller cancelled, or its deadline passed, before the call reached the device."""
+
+
+class Stopping(Exception):
+    pass
+
+
+_CODES: dict[type[Exception], grpc.StatusCode] = {
+    InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
+    WireError: grpc.StatusCode.INVALID_ARGUMENT,
+    LimitExceeded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    torch.OutOfMemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    MemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    NoSuchCache: grpc.StatusCode.NOT_FOUND,
+    CacheExists: grpc.StatusCode.ALREADY_EXISTS,
+    StaleHandle: grpc.StatusCode.FAILED_PRECONDITION,
+    Abandoned: grpc.StatusCode.CANCELLED,
+    Stopping: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
+    code = next(
+        (c for kind, c in _CODES.items() if isinstance(error, kind)), grpc.StatusCode.INTERNAL
+    )
+    # The message travels in a header, and gRPC drops a call whose headers pass 8 KiB.
+    return code, str(error).encode(errors="replace")[:2000].decode(errors="ignore")
+
+
+def check_limit(what: str, value: int, limit_name: str, limit: int) -> None:
+    if value > limit:
+        raise LimitExceeded(f"{what} is {value}; the limit, {limit_name}, is {limit}")
