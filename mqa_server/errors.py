@@ -23,8 +23,12 @@ class StaleHandle(Exception):
     pass
 
 
-class Abandoned(Exception):
-    """The caller cancelled, or its deadline passed, before the call reached the device."""
+class Cancelled(Exception):
+    pass
+
+
+class Expired(Exception):
+    pass
 
 
 class Stopping(Exception):
@@ -40,7 +44,8 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     NoSuchCache: grpc.StatusCode.NOT_FOUND,
     CacheExists: grpc.StatusCode.ALREADY_EXISTS,
     StaleHandle: grpc.StatusCode.FAILED_PRECONDITION,
-    Abandoned: grpc.StatusCode.CANCELLED,
+    Cancelled: grpc.StatusCode.CANCELLED,
+    Expired: grpc.StatusCode.DEADLINE_EXCEEDED,
     Stopping: grpc.StatusCode.UNAVAILABLE,
 }
 

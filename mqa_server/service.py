@@ -87,7 +87,7 @@ class Service:
         stopwatch = Stopwatch()
         job, reply = _OPERATIONS[name](self._host, request)
         stopwatch.lap("validate")
-        results = self._worker.call(partial(self._run, job, stopwatch), context.is_active)
+        results = self._worker.call(partial(self._run, job, stopwatch), context)
         for field, tensor in results.items():
             getattr(reply, field).CopyFrom(encode_tensor(field, tensor))
         reply.timings.CopyFrom(pb.Timings(**stopwatch.seconds))
@@ -135,7 +135,7 @@ class Service:
     ) -> pb.CreateCacheResponse:
         wanted = (request.name, parse_spec(request.spec), request.layers, request.num_blocks)
         self._registry.check_room(*wanted)  # So that a refusal need not wait for the device.
-        cache = self._worker.call(partial(self._registry.create, *wanted), context.is_active)
+        cache = self._worker.call(partial(self._registry.create, *wanted), context)
         return pb.CreateCacheResponse(cache=self._describe(cache))
 
     def _get_cache(
@@ -151,7 +151,7 @@ class Service:
     def _delete_cache(
         self, request: pb.DeleteCacheRequest, context: grpc.ServicerContext
     ) -> pb.DeleteCacheResponse:
-        self._worker.call(partial(self._registry.delete, request.handle), context.is_active)
+        self._worker.call(partial(self._registry.delete, request.handle), context)
         return pb.DeleteCacheResponse()
 
     def _describe(self, cache: Cache) -> pb.CacheInfo:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
+import grpc
 import torch
 
 from mqa_client.wire import service_pb2 as pb
 from mqa_kernels import Device
-from mqa_server.errors import Abandoned, Stopping, check_limit
+from mqa_server.errors import Cancelled, Expired, Stopping, check_limit
 
 T = TypeVar("T")
 
@@ -43,14 +44,16 @@ class Worker:
         self._stopped = False
         self.queue_depth = 0
 
-    def call(self, function: Callable[[], T], is_wanted: Callable[[], bool]) -> T:
+    def call(self, function: Callable[[], T], caller: grpc.RpcContext) -> T:
         """Waits for `function` to have its turn on the device's thread."""
 
         def turn() -> T:
             with self._lock:
                 self.queue_depth -= 1
-            if not is_wanted():
-                raise Abandoned("the call was cancelled, or expired, while it waited")
+            if not caller.is_active():
+                # A caller hangs up when its own clock says so, which may be just before ours does.
+                reason = Expired if caller.time_remaining() < 0.1 else Cancelled
+                raise reason("the caller left while the call waited")
             return function()
 
         with self._lock:

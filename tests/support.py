@@ -9,7 +9,8 @@ from safetensors import safe_open
 
 from mqa_kernels import IndexCache, KVCache, write_index_keys, write_kv
 
-GOLDEN = Path(__file__).parent / "golden"
+ROOT = Path(__file__).parent.parent
+GOLDEN = ROOT / "tests" / "golden"
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 FORMATS = {FN: "fp8_e4m3fn", FNUZ: "fp8_e4m3fnuz"}
 

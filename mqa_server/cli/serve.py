@@ -58,12 +58,12 @@ def serve(
 ) -> None:
     """Serve until SIGINT or SIGTERM."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
     # gRPC reports a port in use as a RuntimeError.
     with exit_on(InvalidArgument, OSError, RuntimeError):
         server = Server(Config(**context.params))
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
     with server:
         log.info(
             "serving %s on %s, with metrics at %s",

@@ -10,6 +10,7 @@ from mqa_client.wire import service_pb2 as pb
 from mqa_kernels import MAX_K, Backend, IndexCache, InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_kernels.indexer.logits import check_index_queries
+from mqa_kernels.indexer.select import least_scratch_bytes
 from mqa_server.fields import optional_field, optional_tensor_field, tensor_field
 from mqa_server.operations.common import (
     Host,
@@ -72,6 +73,7 @@ def select(host: Host, request: pb.SelectRequest) -> tuple[Job, pb.SelectRespons
     k = check_int("k", request.k, 1, MAX_K)
     wanted = ["indices"] + ["scores"] * request.return_scores + ["slots"] * request.return_slots
     host.check_reply(4 * len(scoring.rows) * k * len(wanted))
+    host.check_scratch(least_scratch_bytes(scoring.rows, k, host.device))
     plan = mqa_kernels.plan_select(
         scoring.cache,
         scoring.rows,

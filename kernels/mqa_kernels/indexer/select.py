@@ -71,10 +71,7 @@ def plan_select(
     block_size = cache.layout.block_size
     rows = rows.checked(block_size, cache.num_blocks)
 
-    def plan_selection(part: Rows) -> TopKPlan:
-        return plan_top_k(part, k, block_size, device, backend, settings.top_k)
-
-    row_bytes = _scratch_bytes(plan_selection(Rows.contiguous([0], [rows.longest], rows.longest)))
+    row_bytes = least_scratch_bytes(rows, k, device, settings)
     check_int("scratch_bytes", scratch_bytes, row_bytes, 2**63)
     size = _even_share(len(rows), scratch_bytes // max(1, row_bytes))
     groups = []
@@ -84,8 +81,19 @@ def plan_select(
         logits = plan_checked_rows(
             cache, part, heads, _padded(part.longest), split_kv, schedule, backend, device, settings
         )
-        groups.append(RowGroup(span, logits, plan_selection(part)))
+        groups.append(
+            RowGroup(span, logits, plan_top_k(part, k, block_size, device, backend, settings.top_k))
+        )
     return SelectPlan(len(rows), heads, k, cache.layout, device, backend, schedule, tuple(groups))
+
+
+def least_scratch_bytes(
+    rows: Rows, k: int, device: Device, settings: IndexerSettings | None = None
+) -> int:
+    """What the longest row needs, alone."""
+    longest = Rows.contiguous([0], [rows.longest], rows.longest)
+    top_k = (settings or indexer_settings(device)).top_k
+    return _scratch_bytes(plan_top_k(longest, k, 1, device, device.backend(), top_k))
 
 
 def select(

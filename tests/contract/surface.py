@@ -1,0 +1,93 @@
+"""Lists the public surface, a line to a promise: `python -m tests.contract.surface`.
+
+A released line must never change or go. To add lines, write this list to public_surface.txt.
+"""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import typer.main
+from prometheus_client import CollectorRegistry
+
+from mqa_client import IndexerArguments
+from mqa_client.wire import service_pb2 as pb
+from mqa_server.cli import app
+from mqa_server.metrics import Metrics
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+PACKAGES = ["mqa_kernels", "mqa_kernels.aiter", "mqa_client", "mqa_server"]
+
+
+def signature(name, function):
+    """Each keyword has a line of its own, so that adding one changes no other line."""
+    positional, keywords = [], []
+    for parameter in inspect.signature(function).parameters.values():
+        text = str(parameter.replace(annotation=parameter.empty))
+        (keywords if parameter.kind == parameter.KEYWORD_ONLY else positional).append(text)
+    return [f"{name}({', '.join(positional)})", *(f"{name}(*, {text})" for text in keywords)]
+
+
+def describe(name, value):
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        return signature(name, value)
+    if value is IndexerArguments:
+        return [f"{name}.{key}" for key in value.__annotations__]
+    if not inspect.isclass(value):
+        return [name]
+    if issubclass(value, Exception):
+        return [f"{name} is a {base.__name__}" for base in value.__bases__]
+    # Plans are opaque: callers get them from functions, and read a few of their fields.
+    if name.endswith("Plan"):
+        return [f"{name}.{field}" for field in ("backend", "schedule", "split_kv")]
+    own = (kind for kind in value.__mro__ if kind.__module__.startswith("mqa_"))
+    members = {member for kind in own for member in (*vars(kind), *inspect.get_annotations(kind))}
+    lines = [name] if name.endswith("Cache") and "client" in name else signature(name, value)
+    for member in sorted(member for member in members if not member.startswith("_")):
+        attribute = getattr(value, member, None)
+        lines += (
+            signature(f"{name}.{member}", attribute)
+            if inspect.isfunction(attribute) or inspect.ismethod(attribute)
+            else [f"{name}.{member}"]
+        )
+    return lines
+
+
+def python_names():
+    for package in PACKAGES:
+        module = importlib.import_module(package)
+        for name in module.__all__:
+            yield from describe(f"{package}.{name}", getattr(module, name))
+
+
+def wire_names():
+    for method in pb.DESCRIPTOR.services_by_name["MqaService"].methods:
+        yield f"rpc {method.full_name}"
+    for message in pb.DESCRIPTOR.message_types_by_name.values():
+        for field in message.fields:
+            named = field.message_type or field.enum_type
+            kind = named.name if named else field.type
+            yield f"field {field.full_name} = {field.number}, type {kind}"
+    for enum in pb.DESCRIPTOR.enum_types_by_name.values():
+        yield from (f"enum {value.name} = {value.number}" for value in enum.values)
+
+
+def command_line():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (
+            f"mqa-server {name} {option.opts[0]} {option.envvar}" for option in command.params
+        )
+
+
+def metric_names():
+    for metric in vars(Metrics(CollectorRegistry())).values():
+        family = metric.describe()[0]
+        yield f"{family.type} {family.name} {list(metric._labelnames)}"
+
+
+def surface():
+    return [*python_names(), *wire_names(), *command_line(), *metric_names()]
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")

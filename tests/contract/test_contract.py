@@ -1,0 +1,78 @@
+"""Promises that need no GPU: the public surface, and imports that resolve and go one way."""
+
+import ast
+import importlib
+import sys
+
+import pytest
+
+from tests.contract.surface import PINNED, surface
+from tests.support import ROOT
+
+FOLDERS = {"mqa_kernels": ROOT / "kernels", "mqa_client": ROOT / "client", "mqa_server": ROOT}
+# The most specific entry applies. The command line is a client too.
+MAY_IMPORT = {
+    "mqa_client.wire": ["mqa_client.wire"],
+    "mqa_client": ["mqa_client"],
+    "mqa_kernels": ["mqa_kernels"],
+    "mqa_server.cli": ["mqa_server", "mqa_kernels", "mqa_client"],
+    "mqa_server": ["mqa_server", "mqa_kernels", "mqa_client.wire"],
+}
+MUST_NOT_IMPORT = {"mqa_client": ["torch", "triton"], "mqa_kernels": ["grpc", "google"]}
+
+
+def within(module, package):
+    return f"{module}.".startswith(f"{package}.")
+
+
+def imports(source):
+    """Each imported module and name, wherever the statement stands: in a function too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, None) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports must be absolute"
+            yield from ((node.module, alias.name) for alias in node.names)
+
+
+def resolve(module, name):
+    imported = importlib.import_module(module)
+    if name and not hasattr(imported, name):
+        importlib.import_module(f"{module}.{name}")
+
+
+def all_imports():
+    for package, folder in FOLDERS.items():
+        for path in (folder / package).rglob("*.py"):
+            importer = ".".join(path.relative_to(folder).with_suffix("").parts)
+            yield from ((importer, *imported) for imported in imports(path.read_text()))
+
+
+def test_the_public_surface_is_as_pinned():
+    pinned, present = set(PINNED.read_text().splitlines()), set(surface())
+    assert not pinned - present, "programs that use these would break"
+    assert not present - pinned, "pin these: python -m tests.contract.surface"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only on Linux")
+def test_every_import_resolves():
+    found = {(module, name) for _, module, name in all_imports()}
+    assert ("mqa_kernels.indexer", "triton_backend") in found
+    for module, name in found:
+        resolve(module, name)
+
+
+def test_a_lazy_import_of_something_that_moved_is_caught():
+    (lazy,) = imports("def warm_up():\n    from mqa_kernels.indexer import fp4_logits")
+    with pytest.raises(ModuleNotFoundError):
+        resolve(*lazy)
+
+
+def test_imports_go_one_way():
+    for importer, module, name in all_imports():
+        imported = f"{module}.{name}" if name else module
+        if imported.startswith("mqa_"):
+            allowed = next(v for package, v in MAY_IMPORT.items() if within(importer, package))
+            assert any(within(imported, package) for package in allowed), (importer, imported)
+        forbidden = MUST_NOT_IMPORT.get(importer.split(".")[0], [])
+        assert not any(within(imported, package) for package in forbidden), (importer, imported)

@@ -1,0 +1,26 @@
+from urllib.request import ProxyHandler, build_opener
+
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def metric(server, name, **labels):
+    """The sum of the matching samples, read from the real metrics port."""
+    with build_opener(ProxyHandler({})).open(server.metrics_url, timeout=10) as page:
+        families = list(text_string_to_metric_families(page.read().decode()))
+    samples = [s for family in families for s in family.samples if s.name == name]
+    return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+def index_call(rows=1, lens=(3,), **changes):
+    """Arguments under which a key's logit is its first element, if that is positive."""
+    q, weights = torch.zeros(rows, 8, 128), torch.zeros(rows, 8)
+    q[:, 0, 0] = weights[:, 0] = 1
+    batch = {"block_tables": [[0, 1]] * len(lens), "context_lens": lens}
+    return {"layer": 0, "q": q, "weights": weights, **batch, **changes}
+
+
+def keys_with_logits(*logits):
+    keys = torch.zeros(len(logits), 128)
+    keys[:, 0] = torch.tensor(logits)
+    return keys

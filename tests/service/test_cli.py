@@ -1,0 +1,87 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from mqa_client import Client, InvalidArgument
+from mqa_kernels.indexer import torch_backend
+from mqa_server.cli import app
+from tests.service.support import index_call
+from tests.support import ROOT
+
+
+def test_serve_takes_flags_and_variables_and_stops_on_sigterm():
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("", "kernels", "client"))
+    variables = {
+        "MQA_MAX_ROWS": "7",
+        "MQA_MAX_QUEUE": "9",
+        "ATOM_USE_UNIFIED_ATTN": "0",
+        "TRITON_INTERPRET": "0",
+    }
+    environment = (
+        os.environ
+        | variables
+        | {"PYTHONPATH": f"{paths}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
+    )
+    flags = ["--port=0", "--metrics-port=0", "--device=cpu", "--max-queue=3"]
+    command = [sys.executable, "-m", "mqa_server", "serve", *flags]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            address = next(
+                m[1] for line in process.stderr if (m := re.search(r" on (127\S+),", line))
+            )
+            with Client(address) as client:
+                cache = client.create_index_cache("index", layers=1, num_blocks=2)
+                with pytest.raises(InvalidArgument, match="backend on cpu is 'triton'"):
+                    cache.logits(**index_call(), backend="triton")
+            info = json.loads(CliRunner().invoke(app, ["info", "--address", address]).output)
+        finally:
+            process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == 0
+    assert (info["limits"]["max_rows"], info["limits"]["max_queue"]) == (7, 3)
+    assert (info["decode_kernel"], info["caches"][0]["name"]) == ("paged_decode", "index")
+
+
+@pytest.mark.parametrize(
+    ("flag", "variables", "message"),
+    [
+        ("--device=cuda:99", {}, "device is 'cuda:99'"),
+        ("--max-queue=0", {}, "max_queue is 0"),
+        ("--decode-kernel=fast", {}, "decode_kernel is 'fast'"),
+        ("--device=cpu", {"ATOM_USE_UNIFIED_ATTN": "yes"}, "ATOM_USE_UNIFIED_ATTN is 'yes'"),
+    ],
+)
+def test_serve_explains_a_bad_setting(flag, variables, message):
+    result = CliRunner().invoke(app, ["serve", "--port=0", "--metrics-port=0", flag], env=variables)
+    assert result.exit_code == 1
+    assert message in result.output
+
+
+def test_serve_does_not_share_a_port(serve):
+    with serve() as first:
+        flags = [f"--port={first.address.split(':')[1]}", "--metrics-port=0", "--device=cpu"]
+        result = CliRunner().invoke(app, ["serve", *flags])
+    assert result.exit_code == 1
+    assert first.address in result.output
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"), [("cpu", "torch"), pytest.param("auto", "triton", marks=pytest.mark.gpu)]
+)
+def test_demo(device, backend):
+    result = CliRunner().invoke(app, ["demo", f"--device={device}"])
+    assert result.exit_code == 0
+    assert result.output.count(" ok ") == result.output.count(backend) == 7
+
+
+def test_demo_fails_on_a_wrong_answer(monkeypatch):
+    right = torch_backend.logits
+    monkeypatch.setattr(torch_backend, "logits", lambda *a: (right(*a), a[-1].mul_(1.01)))
+    result = CliRunner().invoke(app, ["demo", "--device=cpu"])
+    assert result.exit_code == 1
+    assert "WRONG" in result.output

@@ -1,0 +1,80 @@
+import asyncio
+import inspect
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import mqa_client
+from mqa_client import AsyncClient, Client, InvalidArgument, StaleHandle, Unavailable
+from tests.service.support import index_call, keys_with_logits
+from tests.support import ROOT
+
+
+def test_the_async_client_makes_concurrent_calls(server):
+    async def session():
+        async with AsyncClient(server.address) as client:
+            cache = await client.create_index_cache("async", layers=4, num_blocks=2)
+            calls = [
+                index_call(layer=n, keys=keys_with_logits(n, 2, 1), slots=range(3))
+                for n in range(4)
+            ]
+            results = await asyncio.gather(*(cache.select(**call, k=1) for call in calls))
+            assert [r.indices.item() for r in results] == [1, 1, 0, 0]
+            assert (await cache.export_blocks(layer=0, block_ids=[0])).any()
+            with pytest.raises(InvalidArgument, match="k is 0"):
+                await cache.select(**calls[0], k=0)
+            await cache.delete()
+            with pytest.raises(StaleHandle):
+                await cache.logits(**calls[0])
+
+    asyncio.run(session())
+
+
+@pytest.mark.parametrize(
+    "name", ["Client", "IndexCache", "KVCache", "InlineIndexCache", "InlineKVCache"]
+)
+def test_both_clients_have_the_same_methods(name):
+    def methods(kind):
+        members = inspect.getmembers(kind, inspect.isfunction)
+        return {n: inspect.signature(f).parameters for n, f in members if not n.startswith("_")}
+
+    assert methods(getattr(mqa_client, name)) == methods(getattr(mqa_client, f"Async{name}")) != {}
+
+
+def test_threads_share_a_client(client):
+    cache = client.create_index_cache("shared", layers=8, num_blocks=2)
+
+    def score(layer):
+        return cache.logits(
+            **index_call(lens=[1], layer=layer, keys=keys_with_logits(layer), slots=[0])
+        )
+
+    with ThreadPoolExecutor(8) as pool:
+        logits = [result.logits.item() for result in pool.map(score, range(8))]
+    np.testing.assert_array_equal(logits, range(8))
+
+
+def test_a_server_that_is_not_there():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with Client(f"127.0.0.1:{reserved.getsockname()[1]}") as client, pytest.raises(Unavailable):
+            client.info()
+
+
+def test_the_client_works_without_torch_or_triton(server):
+    program = f"""
+import sys, mqa_client
+with mqa_client.Client({server.address!r}) as client:
+    cache = client.create_index_cache("thin", layers=1, num_blocks=1, head_dim=32)
+    cache.write(layer=0, keys=[[1.0] * 32], slots=[0])
+    cache.delete()
+print(sorted({{"torch", "triton", "mqa_kernels", "mqa_server"}} & set(sys.modules)))
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=ROOT / "client", text=True, timeout=60
+    )
+    assert output.strip() == "[]"
