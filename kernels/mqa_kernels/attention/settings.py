@@ -45,9 +45,11 @@ def _nvidia(device: Device, layout: KVLayout) -> AttentionSettings:
         programs_per_unit=8 // warps,
     )
     small = layout.head_dim <= 64
+    # Hopper multiplies straight from shared memory. Older cards need registers for the operands.
+    roomy = small or (layout.head_dim == 128 and device.arch == "sm_90")
     wide = TileSettings(
-        queries=128 if layout.head_dim <= 128 else 64,
-        tile=64 if layout.head_dim <= 128 else 32,
+        queries=128 if roomy else 64,
+        tile=_wide_tile(layout),
         num_warps=8,
         num_stages=5 if small and device.arch == "sm_90" else 3,
         programs_per_unit=2 if small else 1,
@@ -66,4 +68,23 @@ def _amd(device: Device, layout: KVLayout) -> AttentionSettings:
         num_stages=2,
         compiler_options=options,
     )
-    return AttentionSettings(narrow, replace(narrow, queries=64, keys_on_m=False, overhead_tiles=8))
+    wide = replace(
+        narrow,
+        queries=64,
+        keys_on_m=False,
+        tile=_wide_tile(layout),
+        programs_per_unit=2 if layout.head_dim <= 128 else 1,
+        overhead_tiles=8,
+    )
+    if device.arch == "gfx942" and layout.head_dim >= 128 and not layout.fp8:
+        # With prefetching, one program would take over half of the LDS and so run alone.
+        narrow = replace(narrow, num_stages=1, programs_per_unit=3)
+    if device.arch == "gfx950" and (layout.fp8 or layout.order != "plain"):
+        # Prefetched straight into LDS, these caches would be loaded 4 bytes at a time.
+        wide = replace(wide, num_stages=1)
+    return AttentionSettings(narrow, wide)
+
+
+def _wide_tile(layout: KVLayout) -> int:
+    """Large heads leave registers for fewer keys, and so does converting FP8."""
+    return 64 if layout.head_dim <= (64 if layout.fp8 else 128) else 32

@@ -52,7 +52,10 @@ def indexer_settings(device: Device, layout: IndexLayout | None = None) -> Index
             narrow, product_heads=128, programs_per_unit=3, compiler_options=(("maxnreg", 168),)
         )
         top_k = TopKSettings(num_warps=16, compiler_options=(("maxnreg", 64),))
-        return IndexerSettings(narrow, narrow if layout and layout.fp4 else wide, top_k)
+        # Keys that must be decoded leave too few registers for a wider product.
+        decoded = layout is not None and layout.element != device.native_fp8
+        return IndexerSettings(narrow, narrow if decoded else wide, top_k)
+    # One row to a product: its shape, and so a row's rounding, is the same in any group.
     logits = LogitsSettings(num_stages=2, products=2)
     if device.arch in ("gfx942", "gfx950"):
         logits = replace(logits, compiler_options=(("matrix_instr_nonkdim", 16),))
