@@ -1,0 +1,109 @@
+"""What a compiled kernel's assembly and metadata say about it."""
+
+import linecache
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import triton
+
+# Queries are loaded too, so a load counts only if the debug information traces it to such a line.
+_READS_CACHE = re.compile(r"tl\.load\((values|base|cache\.k|cache\.v) \+")
+_LOAD = re.compile(r"(global|buffer|flat)_load_|ld\.global|cp\.async\.c[ag]")
+_AMD_BYTES = {"dwordx4": 16, "b128": 16, "dwordx2": 8, "b64": 8, "dword": 4, "b32": 4}
+
+
+@dataclass(frozen=True)
+class Binary:
+    warps: int
+    registers: int
+    """Vector registers to a thread, accumulators included."""
+    occupancy: int | None
+    """Waves to a SIMD, as far as registers allow. Only AMD's compiler reports it."""
+    shared: int
+    spills: int
+    """Vector registers that went to memory. NVIDIA's show only as stack."""
+    stack: int
+    parked_scalars: int
+    """AMD's scalar registers that overflowed into lanes of vector ones, at no cost in memory."""
+    matrix: list[str]
+    cache_loads: list[int]
+    """Bytes to a thread, for each instruction that loads cached keys or values."""
+
+    @property
+    def load_bytes(self):
+        """The cache is read in loads of at least this size, for 95% of its bytes.
+
+        Not for all: an instruction that the compiler moved can take its neighbour's source line.
+        """
+        loads = self.cache_loads
+        wide_enough = (n for n in loads if sum(m for m in loads if m >= n) >= 0.95 * sum(loads))
+        return max(wide_enough, default=None)
+
+
+def inspect(kernel):
+    amd = "amdgcn" in kernel.asm
+    assembly = kernel.asm["amdgcn" if amd else "ptx"]
+    load_bytes = _amd_load_bytes if amd else _nvidia_load_bytes
+    return Binary(
+        warps=kernel.metadata.num_warps,
+        shared=kernel.metadata.shared,
+        matrix=sorted(set(re.findall(r"\b(?:v_mfma|v_wmma|wgmma\.mma|mma\.sync)\S+", assembly))),
+        cache_loads=[load_bytes(line) for line in _cache_loads(assembly)],
+        **(_amd_usage(assembly) if amd else _nvidia_usage(kernel.asm["cubin"])),
+    )
+
+
+def _number(label, text):
+    return int(re.search(rf"{re.escape(label)}:\s*(\d+)", text)[1])
+
+
+def _amd_usage(assembly):
+    return {
+        "registers": _number(".vgpr_count", assembly),
+        "occupancy": _number("; Occupancy", assembly),
+        "spills": _number(".vgpr_spill_count", assembly),
+        "parked_scalars": _number(".sgpr_spill_count", assembly),
+        "stack": _number(".private_segment_fixed_size", assembly),
+    }
+
+
+def _nvidia_usage(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    return {
+        "registers": _number("REG", usage),
+        "occupancy": None,
+        "spills": 0,
+        "parked_scalars": 0,
+        "stack": _number("STACK", usage) + _number("LOCAL", usage),
+    }
+
+
+def _cache_loads(assembly):
+    files = {
+        number: str(Path(*re.findall(r'"(.*?)"', names)))
+        for number, names in re.findall(r"\.file\s+(\d+)\s+(.*)", assembly)
+    }
+    source = ""
+    for line in assembly.splitlines():
+        if place := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):
+            source = linecache.getline(files[place[1]], int(place[2]))
+        elif _LOAD.search(line) and _READS_CACHE.search(source):
+            yield line
+
+
+def _amd_load_bytes(instruction):
+    """Anything narrower than a word counts as 1."""
+    return _AMD_BYTES.get(instruction.split()[0].rpartition("_")[2], 1)
+
+
+def _nvidia_load_bytes(instruction):
+    if copy := re.search(r"cp\.async.*\], (\w+)", instruction):
+        return int(copy[1], 0)
+    lanes, bits = re.search(r"(?:\.v(\d))?\.[bfsu](\d+)\s", instruction).groups()
+    return int(lanes or 1) * int(bits) // 8
