@@ -1,0 +1,401 @@
+"""The host's share of the kernels: checking rows and dividing work. No kernel runs here."""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mqa_kernels import (
+    MAX_CONTEXT,
+    MAX_K,
+    MAX_SPLIT_KV,
+    Device,
+    IndexCache,
+    IndexLayout,
+    InvalidArgument,
+    Rows,
+    Slots,
+    legacy_split_kv,
+    plan_attention,
+    plan_logits,
+    plan_select,
+)
+from mqa_kernels.device import _describe
+from mqa_kernels.formats.floats import E4M3FN, E4M3FNUZ
+from mqa_kernels.indexer.settings import TopKSettings
+from mqa_kernels.indexer.top_k_plan import plan_top_k
+from mqa_kernels.rows import TABLE_PADDING
+from mqa_kernels.schedule import MAX_WORK_ITEMS, Groups
+
+BLOCKS = 8
+CACHE = IndexCache.zeros(IndexLayout(), BLOCKS)
+CPU = Device.of("cpu")
+
+
+def gpu(arch="gfx950", compute_units=256):
+    return Device(torch.device("cpu"), arch, arch, compute_units)
+
+
+def decode(lens):
+    """Unrelated rows: neighbours have different tables."""
+    blocks = np.arange(len(lens)) % BLOCKS
+    return Rows.decode(blocks[:, None].repeat(-(-max(lens) // 64), axis=1), lens)
+
+
+def plan(rows, device=None, cache=CACHE, heads=64, **options):
+    return plan_logits(cache, rows, heads=heads, device=device or gpu(), **options)
+
+
+def tile_size(logits_plan):
+    settings = logits_plan.settings
+    return (settings.wide if logits_plan.wide else settings.narrow).tile
+
+
+def refused(message):
+    return pytest.raises(InvalidArgument, match=re.escape(message))
+
+
+@st.composite
+def batches(draw, block_size=64, entries=40):
+    """Any ranges, empty ones too, over a few sequences of which some have equal tables."""
+    seeds = draw(st.lists(st.integers(0, 2), min_size=1, max_size=4))
+    tables = [np.random.default_rng(seed).integers(BLOCKS, size=entries) for seed in seeds]
+    key = st.integers(0, block_size * entries)
+    row = st.tuples(st.integers(0, len(tables) - 1), st.just(0) | key, key)
+    rows = np.array(draw(st.lists(row, max_size=12)), int).reshape(-1, 3)
+    return Rows.ranges(tables, *rows.T)
+
+
+class TestSplitKV:
+    @pytest.mark.parametrize(
+        ("arch", "units", "rows", "shuffled", "expected"),
+        [
+            ("gfx950", 256, 6144, False, 10),
+            ("gfx950", 256, 8192, True, 10),
+            ("gfx950", 256, 64, False, 10),
+            ("gfx950", 256, 1, False, 520),
+            ("gfx942", 304, 1, False, 610),
+            ("gfx1250", 256, 8192, True, 40),
+            ("gfx1250", 256, 8192, False, 10),
+        ],
+    )
+    def test_the_default_is_aiters(self, arch, units, rows, shuffled, expected):
+        device, cache = gpu(arch, units), IndexCache.zeros(IndexLayout(shuffled=shuffled), BLOCKS)
+        assert legacy_split_kv(device, rows, shuffled=shuffled) == expected
+        default = plan(decode([1] * rows), device, cache)
+        assert (default.schedule, default.split_kv) == ("legacy", expected)
+
+    def test_waves_per_eu_counts_except_on_gfx1250(self):
+        assert legacy_split_kv(gpu("gfx950"), 64, waves_per_eu=3) == 15
+        assert legacy_split_kv(gpu("gfx1250"), 64, waves_per_eu=3) == 10
+
+    @pytest.mark.parametrize("split_kv", [1, 7, np.int32(7), MAX_SPLIT_KV])
+    def test_an_override_is_used_as_given_and_makes_no_empty_piece(self, split_kv):
+        split = plan(decode([4096]), gpu("gfx1250"), split_kv=split_kv)
+        assert split.split_kv == split_kv
+        assert len(split.items) == min(split_kv, 4096 // tile_size(split))
+
+    @pytest.mark.parametrize("split_kv", [0, -1, True, False, 2.0, "2", MAX_SPLIT_KV + 1])
+    def test_a_bad_override_is_refused(self, split_kv):
+        with refused(f"split_kv is {split_kv!r}; it must be an integer from 1 to {MAX_SPLIT_KV}"):
+            plan(decode([1]), split_kv=split_kv)
+
+    @pytest.mark.parametrize("split_kv", [2, 0, 2.0])
+    @pytest.mark.parametrize(
+        ("planner", "options"), [(plan_logits, {}), (plan_select, {"k": 0}), (plan_attention, {})]
+    )
+    def test_with_the_balanced_schedule_it_is_refused_first(self, planner, options, split_kv):
+        with refused(f"split_kv is {split_kv}; it cannot be set with the balanced"):
+            planner(None, None, heads=0, split_kv=split_kv, schedule="balanced", **options)
+
+    def test_too_many_pieces_are_refused(self):
+        rows = Rows.contiguous([0] * 513, [MAX_SPLIT_KV] * 513, MAX_SPLIT_KV)
+        groups = Groups.of(rows, max_rows=1)
+        with refused(f"into {513 * MAX_SPLIT_KV} work items; the limit is {MAX_WORK_ITEMS}"):
+            groups.cut(groups.fixed_splits(MAX_SPLIT_KV))
+
+
+class TestSchedules:
+    @pytest.mark.parametrize(
+        "options", [{}, {"split_kv": 1}, {"split_kv": 3}, {"schedule": "balanced"}], ids=str
+    )
+    @given(
+        rows=batches(),
+        device=st.builds(gpu, st.sampled_from(["gfx942", "sm_90"]), st.sampled_from([1, 3, 304])),
+        heads=st.sampled_from([16, 64, 128]),
+    )
+    def test_pieces_cover_each_groups_tiles_exactly_once(self, options, rows, device, heads):
+        divided = plan(rows, device, heads=heads, **options)
+        size, covered = tile_size(divided), {}
+        for first_row, count, sequence, first_tile, stop_tile in divided.items.tolist():
+            group = range(first_row, first_row + count)
+            assert first_tile < stop_tile
+            assert (divided.rows.sequences[group] == sequence).all()
+            covered.setdefault(group, []).extend(range(first_tile, stop_tile))
+
+        grouped = sorted(row for group in covered for row in group)
+        assert grouped == np.flatnonzero(rows.ends).tolist()
+        for group, tiles in covered.items():
+            keys = range(rows.starts[group].min(), rows.ends[group].max())
+            assert sorted(tiles) == sorted({key // size for key in keys})
+
+    @pytest.mark.parametrize("device", [gpu("gfx942", 304), gpu("sm_90", 132)], ids=["amd", "h100"])
+    def test_one_long_row_among_short_ones_is_balanced(self, device):
+        balanced = plan(decode([128 * 1024] + [2048] * 63), device, schedule="balanced")
+        sizes = balanced.items[:, 4] - balanced.items[:, 3]
+        programs = device.compute_units * balanced.settings.narrow.programs_per_unit
+        assert len(sizes) <= programs
+        assert sizes.max() <= 1.25 * sizes.sum() / programs
+        assert sizes.max() - sizes.min() <= 2
+        assert balanced.split_kv == (balanced.items[:, 0] == 0).sum()
+
+    def test_balancing_takes_thousands_of_rows_and_empty_ones(self):
+        lens = np.random.default_rng(0).integers(4096, size=6144)
+        lens[::3] = 0
+        balanced = plan(decode(lens), schedule="balanced")
+        row, _, _, first_tile, stop_tile = balanced.items.T
+        tiles = np.bincount(row, stop_tile - first_tile, minlength=len(lens))
+        np.testing.assert_array_equal(tiles, -(-lens // tile_size(balanced)))
+
+    @pytest.mark.parametrize("schedule", ["legacy", "balanced"])
+    @pytest.mark.parametrize("rows", [decode([0, 0]), Rows.decode(np.zeros((0, 2), int), [])])
+    def test_a_batch_without_keys_has_no_work(self, rows, schedule):
+        assert plan(rows, schedule=schedule).items.shape == (0, 5)
+
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ({"schedule": "even"}, "schedule is 'even'; it must be one of None, 'legacy'"),
+            ({"width": 99}, f"width is 99; it must be an integer from 100 to {MAX_CONTEXT}"),
+            ({"heads": 129}, "query heads is 129; it must be an integer from 1 to 128"),
+        ],
+    )
+    def test_refusals(self, options, message):
+        with refused(message):
+            plan(decode([100]), **options)
+
+
+class TestTopKPlan:
+    @staticmethod
+    def plan(starts, ends, k):
+        rows = Rows.contiguous(starts, ends, MAX_CONTEXT)
+        return plan_top_k(rows, k, 64, gpu(), "triton", TopKSettings())
+
+    @given(
+        ranges=st.lists(st.tuples(st.integers(0, 999), st.integers(0, 2**20)), max_size=5),
+        k=st.sampled_from([1, 512, MAX_K]),
+    )
+    def test_segments_tile_each_row_and_the_second_round_reads_what_they_keep(self, ranges, k):
+        top_k = self.plan([0, *(r[0] for r in ranges)], [2**20, *(r[1] for r in ranges)], k)
+        segments, merges = top_k.rounds
+        for row, (start, end) in enumerate(zip(top_k.rows.starts, top_k.rows.ends, strict=True)):
+            own = np.flatnonzero(segments[:, 0] == row)
+            assert [*segments[own, 2], end] == [start, *segments[own, 3]]
+            assert merges[row, 2:].tolist() == [own[0] * k, (own[-1] + 1) * k]
+
+    @pytest.mark.parametrize("ends", [[], [0], [8192], [128 * 1024] * 256])
+    def test_rows_that_are_short_or_many_take_one_round(self, ends):
+        top_k = self.plan([0] * len(ends), ends, 2048)
+        assert (len(top_k.rounds), top_k.programs) == (1, len(ends))
+
+    @pytest.mark.parametrize("k", [0, True, MAX_K + 1])
+    def test_a_bad_k_is_refused(self, k):
+        with refused(f"k is {k}; it must be an integer from 1 to {MAX_K}"):
+            self.plan([0], [1], k)
+
+
+def needed_entries(rows, block_size):
+    needed = np.zeros(rows.block_tables.shape, bool)
+    for sequence, start, end in zip(rows.sequences, rows.starts, rows.ends, strict=True):
+        for key in range(start, end):
+            needed[sequence, key // block_size] = True
+    return needed
+
+
+class TestTables:
+    @given(rows=batches(block_size=3, entries=6))
+    def test_an_entry_is_checked_if_and_only_if_a_row_needs_it(self, rows):
+        for (sequence, entry), needed in np.ndenumerate(needed_entries(rows, 3)):
+            tables = rows.block_tables.copy()
+            tables[sequence, entry] = BLOCKS
+            spoilt = Rows.ranges(tables, rows.sequences, rows.starts, rows.ends)
+            if needed:
+                with refused(f"block_tables[{sequence}, {entry}] is {BLOCKS}"):
+                    spoilt.checked(3, BLOCKS)
+            else:
+                spoilt.checked(3, BLOCKS)
+
+    @given(rows=batches(block_size=16), junk=st.sampled_from([-(2**63), -1, BLOCKS, 2**63 - 1]))
+    def test_unneeded_entries_may_hold_anything_and_never_reach_a_kernel(self, rows, junk):
+        tables = np.where(needed_entries(rows, 16), rows.block_tables, junk)
+        checked = Rows.ranges(tables, rows.sequences, rows.starts, rows.ends).checked(16, BLOCKS)
+        assert not checked.block_tables[~needed_entries(checked, 16)].any()
+        assert checked.block_tables.shape[1] * 16 % TABLE_PADDING == 0
+        for row in range(len(rows)):
+            np.testing.assert_array_equal(checked.slots(row, 16), rows.slots(row, 16))
+
+    @given(blocks=st.lists(st.integers(0, 2), min_size=1, max_size=9))
+    def test_only_neighbouring_equal_tables_merge(self, blocks):
+        checked = Rows.decode([[7, block] for block in blocks], [65] * len(blocks)).checked(64, 8)
+        assert checked.block_tables[checked.sequences, 1].tolist() == blocks
+        assert len(checked.block_tables) == 1 + np.count_nonzero(np.diff(blocks))
+
+    def test_rows_of_merged_tables_share_their_keys(self):
+        shared = plan(Rows.decode([[1], [1], [2]], [9, 10, 10]), gpu("sm_90"))
+        assert shared.items[:, :2].tolist() == [[0, 2], [2, 1]]
+
+
+TABLE = [[0, 1]]
+TO_MAX = f"to {MAX_CONTEXT}"
+ROW_REFUSALS = {
+    "context_lens or row_ends: row 0 ends at key 129, but block_tables covers 128 (2 blocks of 64)":
+        lambda: Rows.decode(TABLE, [129]),
+    "block_tables[0, 1] is 8; it must be from 0 to 7":
+        lambda: Rows.decode([[0, 8]], [65]),
+    "block_tables[0, 0] is -1; it must be from 0 to 7":
+        lambda: Rows.decode([[-1]], [1]),
+    f"block_tables[0, 0] is {2**32}; it must be from 0 to 7":
+        lambda: Rows.decode([[2**32]], [1]),
+    f"block_tables[0, 0] is {2**62}; it must be from 0 to 7":
+        lambda: Rows.decode(np.array([[2**62]], np.uint64), [1]),
+    "block_tables has shape [2]; it must be [batch, max_blocks]":
+        lambda: Rows.decode([0, 1], [1]),
+    "the dtype of block_tables is float64; it must be an integer":
+        lambda: Rows.decode([[0.0]], [1]),
+    "the dtype of context_lens is torch.bfloat16; it must be an integer":
+        lambda: Rows.decode(TABLE, torch.ones(1, dtype=torch.bfloat16)),
+    f"context_lens[0] is -1; it must be from 0 {TO_MAX}":
+        lambda: Rows.decode(TABLE, [-1]),
+    f"context_lens[0, 1] is {2**40}; it must be from -{MAX_CONTEXT} {TO_MAX}":
+        lambda: Rows.decode(TABLE, [[1, 2**40]]),
+    "context_lens has shape [2]; it must be [1]":
+        lambda: Rows.decode(TABLE, [1, 1]),
+    "context_lens has shape [1, 2]; it must be [1, 3]":
+        lambda: Rows.decode(TABLE, [[1, 2]], 3),
+    f"num_rows is -1; it must be an integer from 0 to {2**31}":
+        lambda: Rows.decode(TABLE, [1], -1),
+    "q has 3 rows; it must have the same number, 1 or more, for each of the 2 sequences":
+        lambda: Rows.decode(TABLE * 2, [1, 1], 3),
+    "q has 2 rows; block_tables has no sequence for them":
+        lambda: Rows.prefill(np.zeros((0, 1), int), [], [0], 2),
+    "cu_seqlens_q has shape [1]; it must be [2]":
+        lambda: Rows.prefill(TABLE, [9], [0]),
+    "cu_seqlens_q[0] is 1; it must be from 0 to 0":
+        lambda: Rows.prefill(TABLE, [9], [1, 2]),
+    "cu_seqlens_q[1] is 5; it must be from 0 to 4":
+        lambda: Rows.prefill(TABLE, [9], [0, 5], 4),
+    "cu_seqlens_q[2] is 2; it must not be below the 3 before it":
+        lambda: Rows.prefill(TABLE * 2, [9, 9], [0, 3, 2]),
+    "row_sequences[0] is 1; it must be from 0 to 0":
+        lambda: Rows.ranges(TABLE, [1], [0], [1]),
+    f"row_starts[0] is -1; it must be from 0 {TO_MAX}":
+        lambda: Rows.ranges(TABLE, [0], [-1], [1]),
+    "row_ends has shape [2]; it must be [1]":
+        lambda: Rows.ranges(TABLE, [0], [0], [1, 1]),
+    "row_ends[0] is 11; it must be from 0 to 10":
+        lambda: Rows.contiguous([0], [11], 10),
+    f"the number of keys is {2**31}; it must be an integer from 0 {TO_MAX}":
+        lambda: Rows.contiguous([0], [1], 2**31),
+}  # fmt: skip
+
+
+class TestRows:
+    @pytest.mark.parametrize(
+        ("rows", "ends"),
+        [
+            (Rows.decode(TABLE * 2, [128, 1], 4), [127, 128, 0, 1]),
+            (Rows.decode(TABLE, [[7, -1, 3]]), [7, 0, 3]),
+            (Rows.prefill(TABLE * 3, [9, 5, 2], [0, 2, 2, 3], 4), [8, 9, 2, 0]),
+            (Rows.ranges(TABLE, [0, 0], [0, 9], [4, 3]), [4, 0]),
+        ],
+    )
+    def test_each_form_of_batch_reduces_to_ranges(self, rows, ends):
+        checked = rows.checked(64, BLOCKS)
+        assert (checked.starts.tolist(), checked.ends.tolist()) == ([0] * len(ends), ends)
+
+    @pytest.mark.parametrize("message", ROW_REFUSALS)
+    def test_a_refusal_names_the_field_the_value_and_the_limit(self, message):
+        with refused(message):
+            ROW_REFUSALS[message]().checked(64, BLOCKS)
+
+    def test_the_largest_uint64_does_not_wrap_to_padding(self):
+        largest = np.array([[2**64 - 1]], np.uint64)
+        with pytest.raises(InvalidArgument, match=r"context_lens\[0, 0\] is \d{19,}; it must be"):
+            Rows.decode(TABLE, largest)
+        with pytest.raises(InvalidArgument, match=r"slots\[0\] is \d{19,}; it must be"):
+            Slots(largest[0], 64, CPU)
+
+
+class TestSlots:
+    def test_only_padding_may_repeat(self):
+        assert Slots([-1, 63, -1, 0], 64, CPU).uploaded.tolist() == [-1, 63, -1, 0]
+        with refused("slots holds 5 more than once"):
+            Slots([5, -1, 5], 64, CPU)
+
+    @pytest.mark.parametrize(
+        ("slot", "capacity", "last"), [(-2, 64, 63), (64, 64, 63), (2**31, 2**33, 2**31 - 1)]
+    )
+    def test_a_slot_must_fit_the_cache_and_int32(self, slot, capacity, last):
+        with refused(f"slots[1] is {slot}; it must be from -1 to {last}"):
+            Slots([0, slot], capacity, CPU)
+
+    def test_checked_slots_serve_any_cache_as_large_on_their_device(self):
+        slots = Slots([0], 64, CPU)
+        assert Slots.for_cache(slots, 128, CPU) is slots
+        for capacity, device in ((63, CPU), (64, gpu())):
+            with refused(f"checked for 64 slots on cpu; the cache has {capacity}"):
+                Slots.for_cache(slots, capacity, device)
+
+    def test_the_callers_array_can_change_after_the_check(self):
+        array = np.array([3])
+        slots = Slots(array, 64, CPU)
+        array[0] = 999
+        assert slots.uploaded.tolist() == [3]
+
+
+class TestDevice:
+    @pytest.mark.parametrize(
+        ("hip", "properties", "arch", "fp8", "scaled_dot"),
+        [
+            ("7.2", {"gcnArchName": "gfx942:sramecc+:xnack-"}, "gfx942", E4M3FNUZ, False),
+            ("7.2", {"gcnArchName": "gfx950:sramecc+:xnack-"}, "gfx950", E4M3FN, True),
+            ("7.2", {"gcnArchName": "gfx1250"}, "gfx1250", E4M3FN, True),
+            ("7.2", {"gcnArchName": "gfx90a:xnack-"}, "gfx90a", None, False),
+            (None, {"major": 8, "minor": 0}, "sm_80", None, False),
+            (None, {"major": 9, "minor": 0}, "sm_90", E4M3FN, False),
+            (None, {"major": 12, "minor": 0}, "sm_120", E4M3FN, False),
+        ],
+    )
+    def test_a_gpu_is_described(self, monkeypatch, hip, properties, arch, fp8, scaled_dot):
+        card = SimpleNamespace(name="A GPU", multi_processor_count=304, **properties)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+        # Descriptions are cached, and this one must not outlive the test.
+        monkeypatch.setattr("mqa_kernels.device._describe", _describe.__wrapped__)
+
+        device = Device.of("cuda")
+        assert device == Device(torch.device("cuda:3"), "A GPU", arch, 304)
+        assert (device.native_fp8, device.has_scaled_dot) == (fp8, scaled_dot)
+        assert (device.is_amd, device.backend()) == (bool(hip), "triton")
+
+    def test_other_kinds_of_device_are_refused(self):
+        with refused("device is meta; it must be cpu or cuda:N"):
+            Device.of("meta")
+
+    def test_a_cpu_offers_triton_only_in_the_interpreter(self, monkeypatch):
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+        assert (CPU.backend(), CPU.backend("triton")) == ("torch", "triton")
+        monkeypatch.delenv("TRITON_INTERPRET")
+        with refused("backend on cpu is 'triton'; it must be one of 'torch'"):
+            CPU.backend("triton")
+
+    def test_uploads_are_aligned_int32(self):
+        arrays = [np.arange(3), np.zeros((0, 5), int), np.arange(10).reshape(2, 5), np.arange(1)]
+        for array, sent in zip(arrays, CPU.upload(*arrays), strict=True):
+            assert (sent.dtype, sent.data_ptr() % 16) == (torch.int32, 0)
+            np.testing.assert_array_equal(sent, array)
