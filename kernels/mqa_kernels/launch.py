@@ -39,6 +39,7 @@ def launch(kernel: Any, grid: int, device: Device, settings: LaunchSettings, *ar
             *args,
             num_warps=settings.num_warps,
             num_stages=settings.num_stages,
+            enable_fp_fusion=True,  # Triton 3.10 turns it off by default.
             **dict(settings.compiler_options),
         )
     if binary is not None:  # The interpreter compiles nothing.

@@ -128,8 +128,10 @@ class Rows:
         return cls(table[None], np.zeros_like(ends), starts, ends, ends - 1)
 
     def __getitem__(self, rows: slice | list[int]) -> "Rows":
-        columns = (self.sequences, self.starts, self.ends, self.first_new)
-        return Rows(self.block_tables, *(column[rows] for column in columns))
+        """Some of the rows, with only their own sequences' tables."""
+        used, sequences = np.unique(self.sequences[rows], return_inverse=True)
+        ranges = (self.starts[rows], self.ends[rows], self.first_new[rows])
+        return Rows(self.block_tables[used], sequences, *ranges)
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -155,16 +157,17 @@ class Rows:
         so that their rows can share keys.
         """
         self._check_table_width(block_size)
+        trimmed = replace(self, block_tables=self.block_tables[:, : -(-self.longest // block_size)])
         is_new = np.ones(len(self.block_tables), bool)
-        is_new[1:] = (self.block_tables[1:] != self.block_tables[:-1]).any(axis=1)
+        is_new[1:] = (trimmed.block_tables[1:] != trimmed.block_tables[:-1]).any(axis=1)
         merged = replace(
             self,
-            block_tables=self.block_tables[is_new, : -(-self.longest // block_size)],
+            block_tables=trimmed.block_tables[is_new],
             sequences=(is_new.cumsum() - 1)[self.sequences],
         )
         used = merged.block_tables * merged._needed_entries(block_size)
         if used.size and (used.min() < 0 or used.max() >= num_blocks):
-            needed = self.block_tables * self._needed_entries(block_size)
+            needed = trimmed.block_tables * trimmed._needed_entries(block_size)
             check_range("block_tables", needed, 0, num_blocks - 1)
 
         padded_keys = -(-self.longest // TABLE_PADDING) * TABLE_PADDING

@@ -8,6 +8,7 @@ import torch
 import mqa_kernels as mqa
 from mqa_kernels.formats.floats import E2M1, E4M3FN, E4M3FNUZ
 from mqa_kernels.formats.kv_layout import default_block_size
+from mqa_kernels.indexer.settings import indexer_settings
 
 ROWS = mqa.Rows.decode([[0]], [1])
 """Any batch compiles every kernel that some other batch could need."""
@@ -73,7 +74,10 @@ class IndexWrite(_IndexCall):
 
 
 class TopK:
-    launches = ("top-k",)
+    @property
+    def launches(self):
+        has_short = indexer_settings(mqa.Device.of("cpu")).top_k.short
+        return ("long", "short") if has_short else ("any",)
 
     def __call__(self):
         mqa.top_k(torch.empty(1, 4096), [0], [4096], k=2048)

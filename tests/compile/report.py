@@ -22,7 +22,7 @@ def compile_case(chip, name):
     call = CASES[name].call
     with compiling_for(chip) as launched:
         call()
-    return dict(zip(call.launches, map(inspect, launched), strict=True))
+        return dict(zip(call.launches, map(inspect, launched), strict=True))
 
 
 def as_table(chip, report):

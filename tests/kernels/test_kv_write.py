@@ -48,6 +48,15 @@ def test_fp8_writes_divide_by_the_descale_and_saturate(target, dtype, largest):
     assert keys[5].isnan()
 
 
+def test_float16_writes_saturate(target):
+    cache = KVCache.zeros(
+        KVLayout(kv_heads=1, head_dim=32, block_size=16, dtype=torch.float16), 1, target.device
+    )
+    new = torch.full((1, 1, 32), 1e5, device=target.device)
+    write_kv(cache, new, -new, [0], backend=target.backend)
+    assert (cache.keys[0, 0], cache.values[0, 0]) == (65504, -65504)
+
+
 @pytest.mark.parametrize("dtype", [FN, FNUZ])
 def test_token_scales_fill_the_range(target, dtype):
     layout = KVLayout(

@@ -83,6 +83,14 @@ def test_a_long_prefill_stays_within_the_scratch_budget():
         plan_select(cache, rows, heads=64, k=2048, scratch_bytes=1000)
 
 
+def test_each_row_group_takes_only_its_own_tables():
+    cache, lens = IndexCache.zeros(IndexLayout(), 4096), [2**18] + [64] * 63
+    rows = Rows.decode(np.arange(64 * 4096).reshape(64, -1) % 4093, lens, 512)
+    plan = plan_select(cache, rows, heads=64, k=16, scratch_bytes=16 << 20)
+    assert len(plan.groups) > 10
+    assert sum(group.logits.rows.block_tables.size for group in plan.groups) < 3 * 4096
+
+
 @pytest.mark.gpu
 def test_no_batch_causes_a_compile():
     cache = IndexCache.zeros(IndexLayout(head_dim=32), 16, "cuda")

@@ -127,9 +127,10 @@ def plan_attention(
     settings = settings or attention_settings(device, layout)
     # A program holds all the query heads of a KV head.
     least = 1 << (heads // kv_heads - 1).bit_length()
-    narrow, wide = (
-        replace(s, queries=max(s.queries, least)) for s in (settings.narrow, settings.wide)
-    )
+    wide = replace(settings.wide, queries=max(settings.wide.queries, least))
+    narrow = replace(settings.narrow, queries=max(settings.narrow.queries, least))
+    if least > 32:  # Too many for the narrow settings' registers.
+        narrow = replace(wide, queries=least)
 
     batch = len(rows.block_tables)
     rows = rows.windowed(window).checked(layout.block_size, cache.num_blocks)

@@ -43,6 +43,7 @@ def _nvidia(device: Device, layout: KVLayout) -> AttentionSettings:
         num_warps=warps,
         num_stages=3,
         programs_per_unit=8 // warps,
+        compiler_options=(("maxnreg", 255),),
     )
     small = layout.head_dim <= 64
     # Hopper multiplies straight from shared memory. Older cards need registers for the operands.
@@ -50,11 +51,16 @@ def _nvidia(device: Device, layout: KVLayout) -> AttentionSettings:
     wide = TileSettings(
         queries=128 if roomy else 64,
         tile=_wide_tile(layout),
-        num_warps=8,
+        num_warps=4 if small else 8,
         num_stages=5 if small and device.arch == "sm_90" else 3,
         programs_per_unit=2 if small else 1,
         overhead_tiles=8,
+        compiler_options=(("maxnreg", 255),),
     )
+    if layout.head_dim == 32:
+        # Under four warps there is no wgmma. With it, ptxas 12.8 loses the address of the values,
+        # when they take the place of keys with another swizzle in shared memory.
+        wide = replace(wide, queries=64, num_warps=2, programs_per_unit=4)
     return AttentionSettings(narrow, wide)
 
 

@@ -73,6 +73,8 @@ def write(
 def _convert(vectors: torch.Tensor, layout: KVLayout, descale: float) -> list[torch.Tensor]:
     """The vectors as the cache stores them, then their scales if it keeps any."""
     if not layout.fp8:
+        if layout.dtype == torch.float16:
+            vectors = vectors.float().clamp(-65504, 65504)
         return [vectors.to(layout.dtype)]
     vectors = vectors.float()
     vectors = vectors * vectors.new_tensor(descale).reciprocal()

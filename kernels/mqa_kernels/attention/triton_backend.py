@@ -138,8 +138,9 @@ def attend(
             layout,
             config,
         )
+    merge_settings = LaunchSettings(num_warps=max(2, layout.head_dim // 64))
     launch(
-        merge_kernel, len(merges) * plan.heads, device, LaunchSettings(num_warps=2),
+        merge_kernel, len(merges) * plan.heads, device, merge_settings,
         result, partials, merges, MergeConfig(plan.heads, layout.head_dim),
     )  # fmt: skip
 

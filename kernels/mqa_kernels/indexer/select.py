@@ -77,7 +77,7 @@ def plan_select(
     groups = []
     for first in range(0, max(1, len(rows)), size):
         span = slice(first, first + size)
-        part = rows[span]
+        part = rows if size >= len(rows) else rows[span].checked(block_size, cache.num_blocks)
         logits = plan_checked_rows(
             cache, part, heads, _padded(part.longest), split_kv, schedule, backend, device, settings
         )

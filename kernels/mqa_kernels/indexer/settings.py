@@ -34,6 +34,9 @@ class TopKSettings(LaunchSettings):
     """Threads in a warp."""
     round_cost: int = 40_000
     """A second round takes as long as this many more scores in the first."""
+    short: LaunchSettings | None = None
+    """For segments of up to `short_length` scores, on which fewer warps waste less."""
+    short_length: int = 20_000
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ def indexer_settings(device: Device, layout: IndexLayout | None = None) -> Index
         wide = replace(
             narrow, product_heads=128, programs_per_unit=3, compiler_options=(("maxnreg", 168),)
         )
-        top_k = TopKSettings(num_warps=16, compiler_options=(("maxnreg", 64),))
+        short = LaunchSettings(num_warps=8, compiler_options=(("maxnreg", 128),))
+        top_k = TopKSettings(num_warps=16, compiler_options=(("maxnreg", 64),), short=short)
         # Keys that must be decoded leave too few registers for a wider product.
         decoded = layout is not None and layout.element != device.native_fp8
         return IndexerSettings(narrow, narrow if decoded else wide, top_k)

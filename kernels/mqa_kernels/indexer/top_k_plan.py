@@ -48,6 +48,11 @@ class TopKPlan:
         return len(self.rounds[0])
 
     @property
+    def is_short(self) -> bool:
+        _, _, starts, ends = self.rounds[0].T
+        return bool((ends - starts).max(initial=0) <= self.settings.short_length)
+
+    @property
     def piles(self) -> int:
         return -(-2 * self.k // self.settings.block) * self.settings.block
 

@@ -132,27 +132,28 @@ def write(
 
 
 def top_k(logits: torch.Tensor, plan: TopKPlan, result: Selection) -> None:
-    settings, k = plan.settings, plan.k
-    config = TopKConfig(settings.block, settings.num_warps, settings.lanes, plan.block_size)
+    settings = plan.settings
     tables, *rounds = plan.uploaded
     shortlists = logits.new_empty((plan.programs, plan.piles), dtype=torch.int64)
+    chosen = settings.short if settings.short and plan.is_short else settings
 
-    def run(
-        round_: int, source: torch.Tensor, columns: torch.Tensor, out: Selection, padding: float
-    ) -> None:
+    def run(round_: int, source: torch.Tensor, columns: torch.Tensor, out: Selection) -> None:
+        padding = -math.inf if out is result else math.nan
         # Stand-ins take the place of unused tensors, so that one binary serves every call.
         slots = out.indices if out.slots is None else out.slots
-        launch(
-            top_k_kernel, len(rounds[round_]), plan.device, settings,
-            source, source.stride(0), columns, int(round_ == 0), rounds[round_],
-            shortlists, plan.piles,
-            out.indices, out.scores, padding, slots, int(out.slots is not None), result.nan_counts,
-            tables, tables.shape[1], k, config,
-        )  # fmt: skip
+        for variant in filter(None, (settings, settings.short)):
+            config = TopKConfig(settings.block, variant.num_warps, settings.lanes, plan.block_size)
+            launch(
+                top_k_kernel, len(rounds[round_]) if variant is chosen else 0, plan.device, variant,
+                source, source.stride(0), columns, int(round_ == 0), rounds[round_],
+                shortlists, plan.piles, out.indices, out.scores, padding,
+                slots, int(out.slots is not None), result.nan_counts,
+                tables, tables.shape[1], plan.k, config,
+            )  # fmt: skip
 
     if len(rounds) == 1:
-        run(0, logits, tables, result, -math.inf)
+        run(0, logits, tables, result)
     else:
-        kept = empty_selection(plan.programs, k, 0, plan.device, slots=False)
-        run(0, logits, tables, kept, math.nan)
-        run(1, kept.scores, kept.indices, result, -math.inf)
+        kept = empty_selection(plan.programs, plan.k, 0, plan.device, slots=False)
+        run(0, logits, tables, kept)
+        run(1, kept.scores, kept.indices, result)

@@ -34,6 +34,8 @@ def write_kernel(
             at = scale_offset(LAYOUT, head, token)
             tl.store(cache.k_scales + block * CONFIG.key_scale_stride + at, key_scale, live)
             tl.store(cache.v_scales + block * CONFIG.value_scale_stride + at, value_scale, live)
+    elif cache.k.dtype.element_ty == tl.float16:
+        key, value = _saturate_half(key), _saturate_half(value)
     tl.store(cache.k + block * CONFIG.key_stride + key_offset(LAYOUT, head, token, dim), key, live)
     tl.store(
         cache.v + block * CONFIG.value_stride + value_offset(LAYOUT, head, token, dim), value, live
@@ -53,3 +55,9 @@ def _quantize(
     if LAYOUT.token_scales:
         vectors *= tl.div_rn(1.0, tl.maximum(scale, 1e-12))
     return encode(vectors, FORMAT), scale
+
+
+@triton.jit
+def _saturate_half(vectors: tl.tensor) -> tl.tensor:
+    vectors = vectors.to(tl.float32)
+    return tl.where(vectors > 65504, 65504.0, tl.where(vectors < -65504, -65504.0, vectors))
