@@ -8,8 +8,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from mqa_client import Client
-from mqa_client.results import IndexFormat
+from mqa_client import Client, IndexFormat
 from mqa_server import Config, Server
 
 BLOCK_SIZE = 64

@@ -17,8 +17,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from mqa_client import Client, KVCache
-from mqa_client.results import AttentionKernel
+from mqa_client import AttentionKernel, Client, KVCache
 from mqa_server import Config, Server
 
 IMPLEMENTATION = "mqa_server"

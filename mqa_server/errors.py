@@ -2,6 +2,7 @@
 
 import grpc
 import torch
+from google.protobuf.message import DecodeError
 
 from mqa_client.wire import WireError
 from mqa_kernels import InvalidArgument
@@ -37,6 +38,7 @@ class Stopping(Exception):
 
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
+    DecodeError: grpc.StatusCode.INVALID_ARGUMENT,
     WireError: grpc.StatusCode.INVALID_ARGUMENT,
     LimitExceeded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     torch.OutOfMemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,

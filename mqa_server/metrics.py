@@ -13,7 +13,7 @@ class Metrics:
         )
         self.request_seconds = Histogram(
             "mqa_request_duration_seconds",
-            "Time from a parsed request to its reply, for calls that succeeded.",
+            "Time from a request to its reply, for calls that succeeded.",
             ["operation"],
             buckets=_SECONDS,
             registry=registry,

@@ -1,7 +1,6 @@
 """The RPCs of `mqa.v1.MqaService`."""
 
 import logging
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -9,11 +8,12 @@ from typing import Any, TypeAlias
 import grpc
 import torch
 from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
 
 from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.enums import encode_enum
-from mqa_client.wire.tensors import encode_tensor
+from mqa_client.wire.tensors import as_array, fill_tensor
 from mqa_kernels import compile_count
 from mqa_server.errors import status_of
 from mqa_server.metrics import Metrics
@@ -22,11 +22,11 @@ from mqa_server.operations.common import Host
 from mqa_server.registry import Cache
 from mqa_server.specs import parse_spec
 from mqa_server.version import VERSION
-from mqa_server.worker import Job, Stopwatch, Worker
+from mqa_server.worker import Caller, Job, Stopwatch, Worker
 
 log = logging.getLogger(__name__)
 
-Handler: TypeAlias = Callable[[Any, grpc.ServicerContext], Any]
+Handler: TypeAlias = Callable[[Any, Caller], Any]
 Operation: TypeAlias = Callable[[Host, Any], tuple[Job, Any]]
 
 _OPERATIONS: dict[str, Operation] = {
@@ -56,40 +56,40 @@ class Service:
             "DeleteCache": self._delete_cache,
             **{name: partial(self._operate, name) for name in _OPERATIONS},
         }
-        methods = {
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             method.name: grpc.unary_unary_rpc_method_handler(
-                partial(self._answer, method.name, handlers[method.name]),
-                message_factory.GetMessageClass(method.input_type).FromString,
-                message_factory.GetMessageClass(method.output_type).SerializeToString,
+                partial(self._answer, method, handlers[method.name])
             )
             for method in pb.DESCRIPTOR.services_by_name["MqaService"].methods
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
     def _answer(
-        self, name: str, handler: Handler, request: Any, context: grpc.ServicerContext
+        self, method: MethodDescriptor, handler: Handler, data: bytes, context: grpc.ServicerContext
     ) -> Any:
-        started = time.perf_counter()
+        name, stopwatch = method.name, Stopwatch()
         try:
-            reply = handler(request, context)
+            request = message_factory.GetMessageClass(method.input_type).FromString(data)
+            reply = handler(request, Caller(context, stopwatch)).SerializeToString()
         except Exception as error:
             code, message = status_of(error)
             if code == grpc.StatusCode.INTERNAL:
                 log.exception("%s failed", name)
         else:
             self._metrics.requests.labels(name, "OK").inc()
-            self._metrics.request_seconds.labels(name).observe(time.perf_counter() - started)
+            self._metrics.request_seconds.labels(name).observe(stopwatch.elapsed)
             return reply
         self._metrics.requests.labels(name, code.name).inc()
         return context.abort(code, message)
 
-    def _operate(self, name: str, request: Any, context: grpc.ServicerContext) -> Any:
-        stopwatch = Stopwatch()
+    def _operate(self, name: str, request: Any, caller: Caller) -> Any:
+        stopwatch = caller.stopwatch
         job, reply = _OPERATIONS[name](self._host, request)
         stopwatch.lap("validate")
-        results = self._worker.call(partial(self._run, job, stopwatch), context)
+        results = self._worker.call(partial(self._run, job, stopwatch), caller)
         for field, tensor in results.items():
-            getattr(reply, field).CopyFrom(encode_tensor(field, tensor))
+            fill_tensor(getattr(reply, field), as_array(field, tensor))
+        stopwatch.lap("copy_out")
         reply.timings.CopyFrom(pb.Timings(**stopwatch.seconds))
 
         for stage, seconds in stopwatch.seconds.items():
@@ -110,7 +110,7 @@ class Service:
             self._metrics.compiles.inc(compile_count() - compiled)
 
     def _get_server_info(
-        self, _: pb.GetServerInfoRequest, context: grpc.ServicerContext
+        self, _: pb.GetServerInfoRequest, caller: Caller
     ) -> pb.GetServerInfoResponse:
         device = self._host.device
         return pb.GetServerInfoResponse(
@@ -131,27 +131,23 @@ class Service:
         )
 
     def _create_cache(
-        self, request: pb.CreateCacheRequest, context: grpc.ServicerContext
+        self, request: pb.CreateCacheRequest, caller: Caller
     ) -> pb.CreateCacheResponse:
         wanted = (request.name, parse_spec(request.spec), request.layers, request.num_blocks)
         self._registry.check_room(*wanted)  # So that a refusal need not wait for the device.
-        cache = self._worker.call(partial(self._registry.create, *wanted), context)
+        cache = self._worker.call(partial(self._registry.create, *wanted), caller)
         return pb.CreateCacheResponse(cache=self._describe(cache))
 
-    def _get_cache(
-        self, request: pb.GetCacheRequest, context: grpc.ServicerContext
-    ) -> pb.GetCacheResponse:
+    def _get_cache(self, request: pb.GetCacheRequest, caller: Caller) -> pb.GetCacheResponse:
         return pb.GetCacheResponse(cache=self._describe(self._registry.named(request.name)))
 
-    def _list_caches(
-        self, _: pb.ListCachesRequest, context: grpc.ServicerContext
-    ) -> pb.ListCachesResponse:
+    def _list_caches(self, _: pb.ListCachesRequest, caller: Caller) -> pb.ListCachesResponse:
         return pb.ListCachesResponse(caches=map(self._describe, self._registry.all()))
 
     def _delete_cache(
-        self, request: pb.DeleteCacheRequest, context: grpc.ServicerContext
+        self, request: pb.DeleteCacheRequest, caller: Caller
     ) -> pb.DeleteCacheResponse:
-        self._worker.call(partial(self._registry.delete, request.handle), context)
+        self._worker.call(partial(self._registry.delete, request.handle), caller)
         return pb.DeleteCacheResponse()
 
     def _describe(self, cache: Cache) -> pb.CacheInfo:

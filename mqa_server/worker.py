@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import grpc
 import torch
@@ -35,6 +35,27 @@ class Job:
     """The cache that must still exist when the job's turn comes."""
 
 
+class Stopwatch:
+    """Times the stages of one call, each from the end of the one before."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._started = self._last = time.perf_counter()
+
+    def lap(self, stage: str) -> None:
+        now = time.perf_counter()
+        self.seconds[stage], self._last = now - self._last, now
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+
+class Caller(NamedTuple):
+    context: grpc.RpcContext
+    stopwatch: Stopwatch
+
+
 class Worker:
     def __init__(self, device: Device, max_queue: int) -> None:
         self._device = device.torch_device
@@ -44,15 +65,15 @@ class Worker:
         self._stopped = False
         self.queue_depth = 0
 
-    def call(self, function: Callable[[], T], caller: grpc.RpcContext) -> T:
+    def call(self, function: Callable[[], T], caller: Caller) -> T:
         """Waits for `function` to have its turn on the device's thread."""
 
         def turn() -> T:
             with self._lock:
                 self.queue_depth -= 1
-            if not caller.is_active():
+            if not caller.context.is_active():
                 # A caller hangs up when its own clock says so, which may be just before ours does.
-                reason = Expired if caller.time_remaining() < 0.1 else Cancelled
+                reason = Expired if caller.context.time_remaining() < 0.1 else Cancelled
                 raise reason("the caller left while the call waited")
             return function()
 
@@ -64,9 +85,12 @@ class Worker:
             )
             self.queue_depth += 1
             future = self._executor.submit(turn)
-        return future.result()
+        try:
+            return future.result()
+        finally:
+            del future  # Or an error's traceback makes a cycle, which keeps a deleted cache alive.
 
-    def run(self, job: Job, stopwatch: "Stopwatch") -> dict[str, torch.Tensor]:
+    def run(self, job: Job, stopwatch: Stopwatch) -> dict[str, torch.Tensor]:
         """Runs a job, on the device's thread. Returns its results on the host."""
         inputs = [self._send(value) for value in job.inputs]
         for plan in job.plans:
@@ -76,9 +100,7 @@ class Worker:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         stopwatch.lap("kernel")
-        fetched = {name: tensor.cpu() for name, tensor in results.items()}
-        stopwatch.lap("copy_out")
-        return fetched
+        return {name: tensor.cpu() for name, tensor in results.items()}
 
     def stop(self) -> None:
         with self._lock:
@@ -95,15 +117,3 @@ class Worker:
             if isinstance(field, torch.Tensor) and field.device != self._device
         }
         return dataclasses.replace(value, **moved) if moved else value
-
-
-class Stopwatch:
-    """Times the stages of one call, each from the end of the one before."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-        self._last = time.perf_counter()
-
-    def lap(self, stage: str) -> None:
-        now = time.perf_counter()
-        self.seconds[stage], self._last = now - self._last, now

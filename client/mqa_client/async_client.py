@@ -4,11 +4,10 @@ from typing import Self
 
 import grpc
 
-from mqa_client.calling import CHANNEL_OPTIONS, DEFAULT_TIMEOUT, Connection, awaitable
+from mqa_client.calling import DEFAULT_TIMEOUT, Connection, awaitable
 from mqa_client.calls import attention, blocks, indexer, server
 from mqa_client.handles import Inline, Resident
 from mqa_client.inline import InlineCaches
-from mqa_client.wire.service_pb2_grpc import MqaServiceStub
 
 
 class AsyncCache(Resident):
@@ -47,8 +46,7 @@ class AsyncClient(InlineCaches[AsyncInlineIndexCache, AsyncInlineKVCache]):
     def __init__(
         self, address: str = "localhost:50051", *, timeout: float | None = DEFAULT_TIMEOUT
     ) -> None:
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        self._connection = Connection(MqaServiceStub(self._channel), timeout)
+        self._connection = Connection(grpc.aio.insecure_channel, address, timeout)
 
     info = awaitable(server.info)
     create_index_cache = awaitable(_opener.create_index_cache)
@@ -60,7 +58,8 @@ class AsyncClient(InlineCaches[AsyncInlineIndexCache, AsyncInlineKVCache]):
 
     async def close(self) -> None:
         """Disconnects. Caches stay on the server."""
-        await self._channel.close()
+        if (channel := self._connection.detach()) is not None:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -4,24 +4,26 @@ Each call is written once, as a generator that yields RPCs and is sent their rep
 `awaitable` make methods of it, with its signature and docstring.
 """
 
+import threading
 import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
+from numbers import Real
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from mqa_client.errors import InvalidArgument, from_rpc_error
+from mqa_client.errors import InvalidArgument, MqaError, from_rpc_error
 from mqa_client.wire import WireError
+from mqa_client.wire.service_pb2_grpc import MqaServiceStub
 
 DEFAULT_TIMEOUT = 120.0
 """Long enough for a first call, which compiles its kernels."""
 
 # The server limits requests and replies.
-CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
+_CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
 
 
 class Rpc(NamedTuple):
@@ -29,10 +31,33 @@ class Rpc(NamedTuple):
     timeout: float | None
 
 
-@dataclass(frozen=True)
 class Connection:
-    stub: Any
-    timeout: float | None
+    """Opens its channel on first use, as an asyncio channel belongs to the loop that runs then."""
+
+    def __init__(
+        self, open_channel: Callable[..., Any], address: str, timeout: float | None
+    ) -> None:
+        self._open = partial(open_channel, address, _CHANNEL_OPTIONS)
+        self._lock = threading.Lock()
+        self._channel: Any = None
+        self._stub: Any = None
+        self._closed = False
+        self.timeout = timeout
+
+    def stub(self) -> Any:
+        with self._lock:
+            if self._closed:
+                raise MqaError("the client is closed")
+            if self._channel is None:
+                self._channel = self._open()
+                self._stub = MqaServiceStub(self._channel)
+            return self._stub
+
+    def detach(self) -> Any:
+        """Refuses further calls. Returns the channel to close, if there is one."""
+        with self._lock:
+            self._closed = True
+            return self._channel
 
 
 class Connected(Protocol):
@@ -83,9 +108,12 @@ def _sender(connection: Connection) -> Callable[[Rpc], Any]:
 
     def send(rpc: Rpc) -> Any:
         timeout = connection.timeout if rpc.timeout is None else rpc.timeout
-        left = None if timeout is None else started + timeout - time.monotonic()
+        if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+            raise InvalidArgument(f"timeout is {timeout!r}; it must be 0 or more seconds, or inf")
+        # gRPC takes a deadline that is years away for one that has passed.
+        left = None if timeout is None or timeout > 1e8 else started + timeout - time.monotonic()
         name = rpc.request.DESCRIPTOR.name.removesuffix("Request")
-        return getattr(connection.stub, name)(rpc.request, timeout=left)
+        return getattr(connection.stub(), name)(rpc.request, timeout=left)
 
     return send
 

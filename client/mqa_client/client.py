@@ -4,11 +4,10 @@ from typing import Self
 
 import grpc
 
-from mqa_client.calling import CHANNEL_OPTIONS, DEFAULT_TIMEOUT, Connection, blocking
+from mqa_client.calling import DEFAULT_TIMEOUT, Connection, blocking
 from mqa_client.calls import attention, blocks, indexer, server
 from mqa_client.handles import Inline, Resident
 from mqa_client.inline import InlineCaches
-from mqa_client.wire.service_pb2_grpc import MqaServiceStub
 
 
 class Cache(Resident):
@@ -47,8 +46,7 @@ class Client(InlineCaches[InlineIndexCache, InlineKVCache]):
     def __init__(
         self, address: str = "localhost:50051", *, timeout: float | None = DEFAULT_TIMEOUT
     ) -> None:
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._connection = Connection(MqaServiceStub(self._channel), timeout)
+        self._connection = Connection(grpc.insecure_channel, address, timeout)
 
     info = blocking(server.info)
     create_index_cache = blocking(_opener.create_index_cache)
@@ -60,7 +58,8 @@ class Client(InlineCaches[InlineIndexCache, InlineKVCache]):
 
     def close(self) -> None:
         """Disconnects. Caches stay on the server."""
-        self._channel.close()
+        if (channel := self._connection.detach()) is not None:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self

@@ -24,7 +24,10 @@ class AlreadyExists(MqaError):
 
 
 class ResourceExhausted(MqaError):
-    """The call passes a limit that the message names, or the device is out of memory."""
+    """The call passes a limit that the message names, and changed nothing.
+
+    Or the device ran out of memory. Then an append may have landed; it is safe to repeat.
+    """
 
 
 class DeadlineExceeded(MqaError, TimeoutError):
@@ -47,4 +50,7 @@ _BY_CODE: dict[grpc.StatusCode, type[MqaError]] = {
 
 
 def from_rpc_error(error: grpc.RpcError) -> MqaError:
-    return _BY_CODE.get(error.code(), MqaError)(error.details())
+    message = error.details() or ""
+    if "Received message larger than max" in message:  # gRPC's own words
+        message += "; the limit is max_request_bytes"
+    return _BY_CODE.get(error.code(), MqaError)(message)

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from mqa_client.calling import Connection, typed_errors
+from mqa_client.calls.common import check_flavour
 from mqa_client.errors import InvalidArgument
 from mqa_client.messages import build
 from mqa_client.results import IndexFormat, IndexLayout, KVLayout
@@ -38,6 +39,7 @@ class InlineCaches(Generic[Index, KV]):
                 f"blocks is {data.dtype} {list(data.shape)}; "
                 "it must be bytes [num_blocks, block_size, 1, key bytes + 4]"
             )
+        check_flavour(data, format)
         head_dim = (data.shape[3] - 4) * (2 if format == "mxfp4" else 1)
         index = build(
             pb.IndexCacheSpec,

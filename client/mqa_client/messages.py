@@ -4,6 +4,7 @@ import dataclasses
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
+import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
@@ -64,7 +65,7 @@ def _encode(field: Any, value: Any) -> object:
                 return value
             wanted = "printable text"
         case _:
-            if value in (True, False):
+            if isinstance(value, bool | np.bool_):
                 return bool(value)
             wanted = "True or False"
     raise InvalidArgument(f"{field.name} is {value!r}; it must be {wanted}")
@@ -74,10 +75,12 @@ def _decode(message: Message, name: str) -> object:
     field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
     if field.enum_type is not None:
         enum = getattr(pb, field.enum_type.name)
-        if isinstance(value, int):
-            return decode_enum(name, enum, value)
-        # A newer server may list values that this client has no name for.
-        return tuple(decode_enum(name, enum, number) for number in value if number in enum.values())
+        # A newer server may send a value that has no name here. The call still succeeded.
+        names = [
+            decode_enum(name, enum, number) if number in enum.values() else f"unknown_{number}"
+            for number in ([value] if isinstance(value, int) else value)
+        ]
+        return names[0] if isinstance(value, int) else tuple(names)
     if isinstance(value, pb.Tensor):
         return decode_tensor(name, value).copy() if message.HasField(name) else None
     return parse(_NESTED[type(value)], value) if isinstance(value, Message) else value

@@ -63,12 +63,16 @@ def copy_blocks(host: Host, request: pb.CopyBlocksRequest) -> tuple[Job, pb.Copy
     layers = cache.blocks(request.layer)[None] if request.HasField("layer") else cache.pool
     sources = _block_ids(request, "source_ids", cache, ("n",), distinct=False)
     targets = _block_ids(request, "target_ids", cache, sources.shape, distinct=True)
-    layer_bytes = len(sources) * cache.spec.layout.block_bytes
-    host.check_scratch(layer_bytes)
+    block_bytes, room = cache.spec.layout.block_bytes, host.limits.max_scratch_bytes
+    # Blocks pass through scratch memory. If some are both read and written, all must at once.
+    overlap = torch.isin(sources, targets).any()
+    step = max(1, len(sources) if overlap else min(len(sources), room // block_bytes))
+    host.check_scratch(step * block_bytes)
 
     def run(sources: torch.Tensor, targets: torch.Tensor) -> None:
-        for some in layers.split(host.limits.max_scratch_bytes // max(1, layer_bytes)):
-            some[:, targets] = some[:, sources]
+        for some in layers.split(room // (step * block_bytes)):
+            for read, written in zip(sources.split(step), targets.split(step), strict=True):
+                some[:, written] = some[:, read]
 
     return Job(run, [sources, targets], handle=request.handle), pb.CopyBlocksResponse()
 

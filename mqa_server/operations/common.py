@@ -24,6 +24,8 @@ from mqa_server.fields import array_field, blocks_field, optional_field, tensor_
 from mqa_server.registry import Registry
 from mqa_server.specs import IndexSpec, Spec, parse_spec
 
+MAX_TABLE_ENTRIES = 2**26
+
 
 @dataclass(frozen=True)
 class Host:
@@ -93,6 +95,7 @@ def parse_rows(host: Host, batch: pb.Batch, q: torch.Tensor, source: Source) -> 
     check_limit("the number of rows in q", len(q), "max_rows", host.limits.max_rows)
     given = {field.name: array_field(batch, field.name) for field, _ in batch.ListFields()}
     for name, array in given.items():
+        check_int(f"the size of {name}", array.size, 0, MAX_TABLE_ENTRIES)
         entries = (array.shape[0] if array.ndim else 0) - (name == "cu_seqlens_q")
         check_limit(f"the length of {name}", entries, "max_rows", host.limits.max_rows)
 

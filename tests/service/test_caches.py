@@ -1,3 +1,7 @@
+import gc
+import weakref
+
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -156,7 +160,7 @@ def test_large_transfers_go_in_pieces_and_a_refused_one_changes_nothing(serve, k
         ("index", {"layout": "shuffled_keys"}, "the layout of an index cache"),
         ("index", {"format": "int8"}, "format is 'int8'"),
         ("index", {"format": "mxfp4", "key_scales": "exact"}, "key_scales is 'exact'"),
-        ("kv", {"dtype": "float32"}, "dtype is torch.float32"),
+        ("kv", {"dtype": "float32"}, "dtype is 'float32'"),
         ("kv", {"head_dim": 80}, "head_dim is 80"),
         ("kv", {"token_scales": True}, "token_scales needs an FP8 cache"),
     ],
@@ -165,6 +169,44 @@ def test_refused_caches(client, kind, change, message):
     with pytest.raises(InvalidArgument, match=message):
         create(client, kind, **change)
     assert client.list_caches() == []
+
+
+def test_blocks_of_another_flavour_are_refused(client):
+    cache = create(client, "kv", dtype=ml_dtypes.float8_e4m3fn)
+    blocks = np.ones((1, cache.info.block_bytes), ml_dtypes.float8_e4m3fnuz)
+    with pytest.raises(
+        InvalidArgument, match="the dtype of blocks is fp8_e4m3fnuz; it must be fp8_e4m3fn,"
+    ):
+        cache.import_blocks(layer=0, block_ids=[0], blocks=blocks)
+    with pytest.raises(InvalidArgument, match="the dtype of blocks is fp8_e4m3fnuz"):
+        client.inline_index_cache(blocks[:, :132].reshape(1, 1, 1, 132))
+
+
+def test_a_copy_larger_than_the_scratch_memory_goes_in_pieces(serve):
+    with serve(max_scratch_bytes=2000) as server, Client(server.address) as client:
+        cache = create(client, "index")
+        blocks = fill(cache, 1)
+        cache.copy_blocks(source_ids=[0, 1, 2, 0], target_ids=[5, 6, 7, 8])
+        np.testing.assert_array_equal(contents(cache, 1), blocks[[0, 1, 2, 3, 4, 0, 1, 2, 0]])
+
+
+def test_a_cache_is_freed_after_a_call_on_it_failed(client, monkeypatch):
+    pools = []
+
+    def fail(cache, *_, **__):
+        pools.append(weakref.ref(cache.values))
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr("mqa_server.operations.writes.write_index_keys", fail)
+    cache = create(client, "index")
+    gc.disable()
+    try:
+        with pytest.raises(ResourceExhausted):
+            cache.write(layer=0, keys=keys_with_logits(1), slots=[0])
+        cache.delete()
+        assert pools[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_a_cache_that_does_not_fit_harms_no_other(client):

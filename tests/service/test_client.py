@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import mqa_client
-from mqa_client import AsyncClient, Client, InvalidArgument, StaleHandle, Unavailable
+from mqa_client import AsyncClient, Client, InvalidArgument, MqaError, StaleHandle, Unavailable
+from mqa_client.wire import service_pb2 as pb
 from tests.service.support import index_call, keys_with_logits
 from tests.support import ROOT
 
@@ -56,6 +57,31 @@ def test_threads_share_a_client(client):
     with ThreadPoolExecutor(8) as pool:
         logits = [result.logits.item() for result in pool.map(score, range(8))]
     np.testing.assert_array_equal(logits, range(8))
+
+
+def test_an_async_client_may_be_made_before_its_loop(server):
+    async def use(client):
+        async with client:
+            return await client.info()
+
+    assert asyncio.run(use(AsyncClient(server.address))).arch == server.device.arch
+
+
+def test_timeouts_and_closing(server):
+    with Client(server.address) as client:
+        assert client.list_caches(timeout=float("inf")) == []
+        with pytest.raises(InvalidArgument, match="timeout is '5'"):
+            client.info(timeout="5")
+    with pytest.raises(MqaError, match="closed"):
+        client.info()
+
+
+def test_a_newer_servers_back_end_does_not_fail_the_call(client, monkeypatch):
+    monkeypatch.setattr(
+        "mqa_server.operations.indexer.execution_message", lambda *_: pb.Execution(backend=9)
+    )
+    cache = client.create_index_cache("index", layers=1, num_blocks=2)
+    assert cache.logits(**index_call()).backend == "unknown_9"
 
 
 def test_a_server_that_is_not_there():

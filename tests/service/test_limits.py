@@ -67,7 +67,7 @@ def test_each_limit_is_refused_by_name_without_the_device(small, monkeypatch):
             ),
             (
                 lambda: cache.write(layer=0, keys=np.zeros((129, 128)), slots=range(129)),
-                "larger than max.*65536",
+                "65536.*max_request_bytes",
             ),
             (lambda: client.create_index_cache("third", layers=1, num_blocks=1), "max_caches"),
         ]:

@@ -85,6 +85,11 @@ def test_the_split_is_refused_before_anything_else(channel):
     assert "cache is missing" in refusal(channel, pb.LogitsRequest())
 
 
+def test_bytes_that_are_no_message_are_refused(channel):
+    call = channel.unary_unary("/mqa.v1.MqaService/Logits").future(b"\xff\xff\xff")
+    assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
 def test_an_unknown_back_end_is_refused(channel):
     bad = request()
     bad.execution.backend = 99

@@ -3,10 +3,11 @@
 import numpy as np
 
 from mqa_client.calling import Call, Rpc
+from mqa_client.calls.common import check_flavour
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Resident
 from mqa_client.messages import build
-from mqa_client.results import IndexLayout
+from mqa_client.results import IndexCacheSpec, IndexLayout
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import Array, TensorLike, as_array, decode_tensor
 
@@ -29,12 +30,14 @@ def import_blocks(
     """Overwrites whole blocks, in as many requests as their size takes.
 
     Args:
-        blocks: `[n, ...]` of any dtype, with `info.block_bytes` raw bytes to a block.
+        blocks: `[n, ...]`, raw or of the cache's dtype, with `info.block_bytes` to a block.
         layout: for an index cache, the layout that `blocks` are in, if it is not the cache's.
         block_format_version: `info.block_format_version` when the blocks were exported.
     """
     # Checked here too, because the server could refuse a later request only after the earlier ones.
     ids, data, size = _block_ids(self, block_ids), as_array("blocks", blocks), self.info.block_bytes
+    spec = self.info.spec
+    check_flavour(data, spec.format if isinstance(spec, IndexCacheSpec) else spec.dtype)
     distinct, counts = np.unique(ids, return_counts=True)
     if len(distinct) < len(ids):
         repeated = distinct[counts.argmax()]

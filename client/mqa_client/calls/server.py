@@ -85,7 +85,7 @@ class Opener(Generic[Index, KV]):
         kv_heads: int,
         head_dim: int,
         block_size: int | None = None,
-        dtype: str = "bfloat16",
+        dtype: object = "bfloat16",
         layout: KVLayout = "plain",
         token_scales: bool = False,
         timeout: float | None = None,
@@ -94,12 +94,12 @@ class Opener(Generic[Index, KV]):
 
         Args:
             block_size: the default is 64, or 128 in FP8.
-            dtype: "bfloat16", "float16", "fp8_e4m3fn" or "fp8_e4m3fnuz", or their NumPy names.
+            dtype: "bfloat16", "float16", "fp8_e4m3fn" or "fp8_e4m3fnuz", or a dtype that is one.
             token_scales: give every FP8 key and value a scale of its own.
         """
         kv = build(
             pb.KvCacheSpec,
-            dtype=str(dtype).removeprefix("torch.").replace("float8_", "fp8_"),
+            dtype=_kv_dtype(dtype),
             layout=layout,
             kv_heads=kv_heads,
             head_dim=head_dim,
@@ -120,6 +120,14 @@ class Opener(Generic[Index, KV]):
     def kv_cache(self, client: Connected, name: str, *, timeout: float | None = None) -> Call[KV]:
         """The KV cache that has this name now."""
         return self._kv_cache(client._connection, (yield from _get(name, KVCacheSpec, timeout)))
+
+
+def _kv_dtype(dtype: object) -> str:
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").replace("float8_", "fp8_")
+    allowed = ("bfloat16", "float16", "fp8_e4m3fn", "fp8_e4m3fnuz")
+    if name not in allowed:
+        raise InvalidArgument(f"dtype is {dtype!r}; it must be one of {', '.join(allowed)}")
+    return name
 
 
 def _create(

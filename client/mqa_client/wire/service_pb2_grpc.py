@@ -30,10 +30,12 @@ class MqaServiceStub(object):
 
     A call is checked in full before it touches the device, so a refused call changes nothing:
     INVALID_ARGUMENT     a field is wrong; the message names it, its value and what is allowed
-    RESOURCE_EXHAUSTED   the call passes one of the Limits, or the device is out of memory
+    RESOURCE_EXHAUSTED   the call passes one of the Limits
     NOT_FOUND            no cache has that name
     ALREADY_EXISTS       a cache has that name
     FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
+    A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
+    landed, and is safe to repeat.
     """
 
     def __init__(self, channel):
@@ -109,10 +111,12 @@ class MqaServiceServicer(object):
 
     A call is checked in full before it touches the device, so a refused call changes nothing:
     INVALID_ARGUMENT     a field is wrong; the message names it, its value and what is allowed
-    RESOURCE_EXHAUSTED   the call passes one of the Limits, or the device is out of memory
+    RESOURCE_EXHAUSTED   the call passes one of the Limits
     NOT_FOUND            no cache has that name
     ALREADY_EXISTS       a cache has that name
     FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
+    A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
+    landed, and is safe to repeat.
     """
 
     def GetServerInfo(self, request, context):
@@ -275,10 +279,12 @@ class MqaService(object):
 
     A call is checked in full before it touches the device, so a refused call changes nothing:
     INVALID_ARGUMENT     a field is wrong; the message names it, its value and what is allowed
-    RESOURCE_EXHAUSTED   the call passes one of the Limits, or the device is out of memory
+    RESOURCE_EXHAUSTED   the call passes one of the Limits
     NOT_FOUND            no cache has that name
     ALREADY_EXISTS       a cache has that name
     FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
+    A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
+    landed, and is safe to repeat.
     """
 
     @staticmethod

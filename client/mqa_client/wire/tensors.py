@@ -49,7 +49,7 @@ def as_array(field: str, value: TensorLike) -> Array:
             return np.asarray(value.view(DTYPES[CODES[name]]))
     try:
         array = np.asarray(value)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise WireError(f"{field} is not an array: {error}") from error
     name = "float32" if array.dtype.name == "float64" else array.dtype.name
     if name not in CODES:
@@ -57,9 +57,15 @@ def as_array(field: str, value: TensorLike) -> Array:
     return array.astype(DTYPES[CODES[name]], copy=False)
 
 
+def fill_tensor(tensor: pb.Tensor, array: Array) -> None:
+    tensor.dtype, tensor.data = CODES[array.dtype.name], array.tobytes()
+    tensor.shape[:] = array.shape
+
+
 def encode_tensor(field: str, value: TensorLike) -> pb.Tensor:
-    array = as_array(field, value)
-    return pb.Tensor(dtype=CODES[array.dtype.name], shape=array.shape, data=array.tobytes())
+    tensor = pb.Tensor()
+    fill_tensor(tensor, as_array(field, value))
+    return tensor
 
 
 def decode_tensor(field: str, tensor: pb.Tensor) -> Array:
