@@ -1,5 +1,6 @@
 """Launches the attention kernels. Arguments arrive checked and contiguous."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,8 +68,9 @@ class AttentionConfig(Strides):
     group_size: int
     queries: int
     tile: int
+    value_strip: int
+    """Tokens of a tile whose values lie side by side, in the layouts that are not plain."""
     keys_on_m: bool
-    edge_stages: int
     operand: tl.dtype
     query_fp8: SmallFloat | None
     decode_fp8: bool
@@ -118,8 +120,10 @@ def attend(
             group_size=plan.heads // layout.kv_heads,
             queries=settings.queries,
             tile=settings.tile,
+            value_strip=math.gcd(
+                settings.tile, layout.pack if layout.order == "shuffled" else layout.block_size
+            ),
             keys_on_m=settings.keys_on_m,
-            edge_stages=1,
             operand=_operand(cache, device),
             query_fp8=query_fp8,
             decode_fp8=decode_fp8,

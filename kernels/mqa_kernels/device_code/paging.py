@@ -21,15 +21,17 @@ def locate_tile(
 
 
 @triton.jit
-def load_strips(base: tl.tensor, offsets: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
-    """Loads a tile `[rows, columns]` that memory holds as `[columns / PACK, rows, PACK]`.
+def load_strips(
+    base: tl.tensor, offsets: tl.tensor, STRIP: tl.constexpr, PACK: tl.constexpr
+) -> tl.tensor:
+    """Loads a tile `[rows, columns]` that memory holds as `[columns / STRIP, rows, STRIP]`.
 
     Loaded as it stands, neighbouring threads would split every 32-byte sector, at 0.6 of the
     bandwidth. So it is loaded in memory's order; the compiler folds the reordering into the read
-    from shared memory. Every `PACK` elements must start at a multiple of `PACK`.
+    from shared memory. A strip is made of packs, each at a multiple of `PACK`.
     """
     ROWS: tl.constexpr = offsets.shape[0]
-    STRIPS: tl.constexpr = offsets.shape[1] // PACK
-    offsets = offsets.reshape(ROWS, STRIPS, PACK).permute(1, 0, 2).reshape(STRIPS, ROWS * PACK)
+    STRIPS: tl.constexpr = offsets.shape[1] // STRIP
+    offsets = offsets.reshape(ROWS, STRIPS, STRIP).permute(1, 0, 2).reshape(STRIPS, ROWS * STRIP)
     strips = tl.load(base + tl.max_contiguous(tl.multiple_of(offsets, [1, PACK]), [1, PACK]))
-    return strips.reshape(STRIPS, ROWS, PACK).permute(1, 0, 2).reshape(ROWS, STRIPS * PACK)
+    return strips.reshape(STRIPS, ROWS, STRIP).permute(1, 0, 2).reshape(ROWS, STRIPS * STRIP)

@@ -65,7 +65,7 @@ def attend_piece(
         sums = _add_tile(
             sums, view, limits, cache, scoring, table, kv_head, tile, False, LAYOUT, CONFIG
         )
-    for edge in tl.range(first_tile, stop_tile - inner_tiles, num_stages=CONFIG.edge_stages):
+    for edge in tl.range(first_tile, stop_tile - inner_tiles, num_stages=1):
         outer = tl.where(edge < inner_first, edge, edge + inner_tiles)
         sums = _add_tile(
             sums, view, limits, cache, scoring, table, kv_head, outer, True, LAYOUT, CONFIG

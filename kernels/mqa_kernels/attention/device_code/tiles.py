@@ -44,21 +44,14 @@ def load_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A tile's keys and values `[tile, head_dim]`, and their scales `[tile]`."""
     block, token = locate_tile(table, tile, CONFIG.tile, LAYOUT.block_size)
-    dim = tl.arange(0, LAYOUT.head_dim)[None, :]
-    key_at = block[:, None] * CONFIG.key_stride + key_offset(LAYOUT, head, token[:, None], dim)
-    value_at = block[:, None] * CONFIG.value_stride + value_offset(
-        LAYOUT, head, token[:, None], dim
-    )
-    keys = (
-        tl.load(cache.k + key_at)
-        if LAYOUT.order == "plain"
-        else load_strips(cache.k, key_at, LAYOUT.pack)
-    )
-    values = (
-        load_strips(cache.v, value_at.T, LAYOUT.pack).T
-        if LAYOUT.order == "shuffled"
-        else tl.load(cache.v + value_at)
-    )
+    blocks, tokens, dim = block[:, None], token[:, None], tl.arange(0, LAYOUT.head_dim)[None, :]
+    key_at = blocks * CONFIG.key_stride + key_offset(LAYOUT, head, tokens, dim)
+    value_at = blocks * CONFIG.value_stride + value_offset(LAYOUT, head, tokens, dim)
+    if LAYOUT.order == "plain":
+        keys, values = tl.load(cache.k + key_at), tl.load(cache.v + value_at)
+    else:
+        keys = load_strips(cache.k, key_at, LAYOUT.pack, LAYOUT.pack)
+        values = load_strips(cache.v, value_at.T, CONFIG.value_strip, LAYOUT.pack).T
     if CONFIG.decode_fp8:
         FORMAT: tl.constexpr = LAYOUT.fp8
         keys, values = fp8_to_half(keys, FORMAT), fp8_to_half(values, FORMAT)

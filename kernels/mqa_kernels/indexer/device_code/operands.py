@@ -73,7 +73,8 @@ def load_keys(
         + block[:, None] * CONFIG.value_stride
     )
     if LAYOUT.shuffled:
-        keys = load_strips(values, offsets, 16 // CONFIG.column_bytes)
+        PACK: tl.constexpr = 16 // CONFIG.column_bytes
+        keys = load_strips(values, offsets, PACK, PACK)
     else:
         keys = tl.load(values + offsets)
     if LAYOUT.fp4:
