@@ -2,9 +2,11 @@
 
 import typer
 
+from mqa_server.cli.bench import bench
 from mqa_server.cli.demo import demo
 from mqa_server.cli.info import info
 from mqa_server.cli.serve import serve
+from mqa_server.cli.tune import tune
 
 app = typer.Typer(
     help="A GPU-resident gRPC service for LLM attention kernels.",
@@ -12,5 +14,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, demo, info):
+for command in (serve, demo, info, tune, bench):
     app.command()(command)

@@ -1,0 +1,148 @@
+"""`mqa-server tune`"""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import rich
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from mqa_client import Client, MqaError, ResourceExhausted
+from mqa_client.wire.tensors import Array
+from mqa_kernels import MAX_SPLIT_KV, InvalidArgument
+from mqa_kernels.checks import check_int
+from mqa_server.cli import workload
+from mqa_server.cli.common import exit_on
+from mqa_server.cli.workload import Shape, Workload
+from mqa_server.tuning import SCHEDULES, Key, TuningTable, bucket
+
+SPLITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+ATTENTION_TOLERANCE = 1e-2
+ANSWERS = {"logits": "logits", "select": "indices", "attend": "output"}
+
+
+class Disagreement(Exception):
+    """Two ways to divide the work gave different answers."""
+
+
+class Trial(NamedTuple):
+    choice: dict[str, Any]
+    seconds: float
+
+
+def tune(
+    command: typer.Context,
+    output: Annotated[Path, typer.Option(help="The table to write, or to add to.")],
+    address: workload.Address = "localhost:50051",
+    split_kv: Annotated[
+        list[int] | None,
+        typer.Option(help="A value to try; by default 1, 2, 4 ... 256. May be repeated."),
+    ] = None,
+    warmup: Annotated[int, typer.Option(min=1, help="Untimed calls for each choice.")] = 3,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed calls for each choice.")] = 15,
+    operation: workload.Operation = Shape.operation,
+    format: workload.Format = None,
+    layout: workload.Layout = Shape.layout,
+    heads: workload.Heads = Shape.heads,
+    kv_heads: workload.KVHeads = Shape.kv_heads,
+    head_dim: workload.HeadDim = None,
+    block_size: workload.BlockSize = None,
+    token_scales: workload.TokenScales = False,
+    k: workload.TopK = Shape.k,
+    window: workload.Window = None,
+    next_n: workload.NextN = Shape.next_n,
+    batch: workload.Batches = None,
+    context: workload.Contexts = None,
+) -> None:
+    """Find the fastest SplitKV or schedule for some shapes on a running server."""
+    errors = (MqaError, InvalidArgument, Disagreement, OSError)
+    with exit_on(*errors), workload.interrupt_on_sigterm(), Client(address) as client:
+        # Of the shapes that share an entry, the largest is measured.
+        shapes = {_key(shape): shape for shape in workload.shapes_of(command.params)}
+        splits = [check_int("split_kv", split, 1, MAX_SPLIT_KV) for split in split_kv or SPLITS]
+        choices = _choices(operation, splits)
+        arch = client.info().arch
+        _open_table(output, arch)  # A bad file is better found before the sweep.
+
+        trials = {}
+        with Progress(console=Console(stderr=True)) as progress:
+            for key, shape in shapes.items():
+                label = f"batch {shape.batch}, context {shape.context}"
+                with workload.temporary_workload(client, shape) as load:
+                    tracked = progress.track(choices, description=label)
+                    trials[key] = _sweep(load, tracked, warmup, repeats)
+
+        table = _open_table(output, arch)
+        report = Table("Batch", "Context", "Default, µs", "Best, µs", "Best", "Tried")
+        for key, tried in trials.items():
+            best = min(tried, key=lambda trial: trial.seconds)
+            table.entries[key] = best.choice
+            times = (f"{trial.seconds * 1e6:.1f}" for trial in (tried[0], best))
+            sizes = (str(shapes[key].batch), str(shapes[key].context))
+            report.add_row(*sizes, *times, _describe(best.choice), f"{len(tried)}/{len(choices)}")
+        table.write(output, arch)
+    rich.print(report)
+    typer.echo(f"Wrote {output} for {arch}. Entries: {len(trials)} of {len(table.entries)} tuned.")
+
+
+def _key(shape: Shape) -> Key:
+    sizes = bucket(shape.rows), bucket(shape.longest)
+    return Key(shape.operation, shape.cache_layout, shape.heads, *sizes)
+
+
+def _choices(operation: str, splits: list[int]) -> list[dict[str, Any]]:
+    """The default comes first. It is named, so that a table on the server has no say."""
+    default = "legacy" if operation == "logits" else "balanced"
+    schedules = [{"schedule": name} for name in dict.fromkeys((default, *SCHEDULES[operation]))]
+    return [*schedules, *({"split_kv": split} for split in sorted(set(splits)))]
+
+
+def _open_table(path: Path, arch: str) -> TuningTable:
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InvalidArgument(f"output is {path}; it must be in a directory that can be written")
+    return TuningTable.read(path, arch) if path.exists() else TuningTable()
+
+
+def _sweep(
+    load: Workload, choices: Iterable[dict[str, Any]], warmup: int, repeats: int
+) -> list[Trial]:
+    shape = load.shape
+    trials: list[Trial] = []
+    for choice in choices:
+        try:
+            for _ in range(warmup):
+                answer = getattr(load.call(**choice), ANSWERS[shape.operation])
+        except ResourceExhausted:
+            if not trials:
+                raise
+            continue  # Many pieces can need more working memory than the server allows.
+        if not trials:
+            expected = answer
+        if (wrong := differing_rows(shape.operation, answer, expected)).size:
+            other = _describe(trials[0].choice) if trials else "itself"
+            raise Disagreement(
+                f"at batch {shape.batch} and context {shape.context}, {_describe(choice)} "
+                f"disagrees with {other} in row {wrong[0]}; no table was written"
+            )
+        seconds = median(load.call(**choice).timings.kernel for _ in range(repeats))
+        trials.append(Trial(choice, seconds))
+    return trials
+
+
+def differing_rows(operation: str, actual: Array, expected: Array) -> Array:
+    """The indexer must agree bit for bit, and attention in each row's relative error."""
+    if operation != "attend":
+        return np.flatnonzero((actual.view(np.int32) != expected.view(np.int32)).any(axis=1))
+    actual, expected = (x.astype(np.float64).reshape(len(x), -1) for x in (actual, expected))
+    error, size = np.linalg.norm(actual - expected, axis=1), np.linalg.norm(expected, axis=1)
+    return np.flatnonzero(~(error <= ATTENTION_TOLERANCE * size))  # NaN differs too.
+
+
+def _describe(choice: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in choice.items())
