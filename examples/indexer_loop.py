@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from mqa_client import Client, IndexFormat
+from mqa_client import CallShape, Client, IndexFormat
 from mqa_server import Config, Server
 
 BLOCK_SIZE = 64
@@ -36,7 +36,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Step:
+class Batch:
     """One forward pass: its tokens, and where they go. Every layer shares it."""
 
     tokens: np.ndarray
@@ -54,7 +54,7 @@ def allocate_blocks(lens: np.ndarray) -> np.ndarray:
     return tables
 
 
-def schedule(work: Workload, tables: np.ndarray, chunk: int) -> Iterator[Step]:
+def schedule(work: Workload, tables: np.ndarray, chunk: int) -> Iterator[Batch]:
     """Prefills `chunk` tokens a step, across prompts, then decodes one token of each sequence."""
     prompt_tokens = np.flatnonzero(~work.decoded)
     prefill = np.split(prompt_tokens, range(chunk, len(prompt_tokens), chunk))
@@ -63,7 +63,7 @@ def schedule(work: Workload, tables: np.ndarray, chunk: int) -> Iterator[Step]:
         sequences, positions = work.sequences[tokens], work.positions[tokens]
         batch, rows = np.unique(sequences, return_counts=True)
         ends = rows.cumsum()
-        yield Step(
+        yield Batch(
             tokens=tokens,
             slots=tables[sequences, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
             block_tables=tables[batch],
@@ -87,23 +87,26 @@ def run(client: Client, work: Workload, *, k: int, chunk: int) -> dict[IndexForm
                 block_size=BLOCK_SIZE,
                 head_dim=HEAD_DIM,
                 format=format,
+                warm=[CallShape(heads=HEADS, q_dtype="float32", tokens_dtype="float32")],
             )
             cleanup.callback(caches[format].delete)
 
-        for step in schedule(work, tables, chunk):
-            for layer in range(work.layers):
-                for format, cache in caches.items():
-                    selected[format][layer, step.tokens] = cache.select(
-                        layer=layer,
-                        q=work.q[layer, step.tokens],
-                        weights=work.weights[layer, step.tokens],
-                        keys=work.keys[layer, step.tokens],
-                        slots=step.slots,
-                        block_tables=step.block_tables,
-                        context_lens=step.context_lens,
-                        cu_seqlens_q=step.cu_seqlens_q,
-                        k=k,
-                    ).indices
+        for batch in schedule(work, tables, chunk):
+            for format, cache in caches.items():
+                with cache.step(
+                    block_tables=batch.block_tables,
+                    context_lens=batch.context_lens,
+                    cu_seqlens_q=batch.cu_seqlens_q,
+                    slots=batch.slots,
+                ) as step:
+                    for layer in range(work.layers):
+                        selected[format][layer, batch.tokens] = step.select(
+                            layer=layer,
+                            q=work.q[layer, batch.tokens],
+                            weights=work.weights[layer, batch.tokens],
+                            keys=work.keys[layer, batch.tokens],
+                            k=k,
+                        ).indices
     return selected
 
 

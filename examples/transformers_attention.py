@@ -1,7 +1,7 @@
 """Generates text with a Hugging Face model whose attention and KV cache are on the server."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from mqa_client import AttentionKernel, Client, KVCache
+from mqa_client import AttendResult, AttentionKernel, Client, KVCache
 from mqa_server import Config, Server
 
 IMPLEMENTATION = "mqa_server"
@@ -28,18 +28,24 @@ HARMLESS_OPTIONS = {"use_cache", "output_router_logits"}
 
 @dataclass(frozen=True)
 class Step:
-    """Where one forward pass's tokens go. Every layer shares it."""
+    """One forward pass. Every layer shares it."""
 
-    cache: KVCache
-    block_tables: Tensor
+    attend: Callable[..., AttendResult]
     positions: Tensor
     """`[batch, new tokens]`"""
-    kernel: AttentionKernel | None = None
+    kernel: AttentionKernel | None
 
-    @property
-    def slots(self) -> Tensor:
-        blocks = self.block_tables.gather(1, self.positions // BLOCK_SIZE)
-        return (blocks * BLOCK_SIZE + self.positions % BLOCK_SIZE).flatten()
+
+@contextmanager
+def served_step(
+    cache: KVCache, block_tables: Tensor, positions: Tensor, kernel: AttentionKernel | None = None
+) -> Iterator[Step]:
+    """Tells the server, once for all layers, where the tokens at `positions` go."""
+    blocks = block_tables.gather(1, positions // BLOCK_SIZE)
+    slots = (blocks * BLOCK_SIZE + positions % BLOCK_SIZE).flatten()
+    lens = positions[:, -1] + 1
+    with cache.step(block_tables=block_tables, context_lens=lens, slots=slots) as step:
+        yield Step(step.attend, positions, kernel)
 
 
 def served_mask(
@@ -82,14 +88,11 @@ def served_attention(
         raise NotImplementedError(f"served attention cannot honour {', '.join(refused)}")
 
     q, keys, values = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
-    result = step.cache.attend(
+    result = step.attend(
         layer=module.layer_idx,
         q=q,
         keys=keys,
         values=values,
-        slots=step.slots,
-        block_tables=step.block_tables,
-        context_lens=step.positions[:, -1] + 1,
         softmax_scale=scaling,
         window=sliding_window,
         softcap=softcap,
@@ -145,10 +148,10 @@ def generate(
     with served_cache(client, model, batch=batch, length=length + steps, dtype=dtype) as paged:
         for index in range(steps):
             # The paged kernel is for decode alone, so prefill leaves the choice to the server.
-            step = Step(*paged, positions, kernel if index else None)
-            result = model(
-                tokens, position_ids=positions, use_cache=False, logits_to_keep=1, step=step
-            )
+            with served_step(*paged, positions, kernel if index else None) as step:
+                result = model(
+                    tokens, position_ids=positions, use_cache=False, logits_to_keep=1, step=step
+                )
             logits.append(result.logits)
             tokens, positions = result.logits.argmax(-1), positions[:, -1:] + 1
     return torch.cat(logits, dim=1)

@@ -1,5 +1,9 @@
 """A small random gpt-oss gives the same logits through the server as with local attention."""
 
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -71,14 +75,19 @@ def prompts():
 
 def spy_on_attend(monkeypatch, fault=lambda call: {}):
     """The arguments of each `attend` call, and the kernel that ran. `fault` overrides some."""
-    calls, attend = [], KVCache.attend
+    calls, open_step = [], KVCache.step
 
-    def spy(cache, **call):
-        result = attend(cache, **call | fault(call))
-        calls.append(call | {"ran": result.kernel})
+    def attend(step, **call):
+        result = step.attend(**call | fault(call))
+        calls.append(call | {"ran": result.kernel, "step": step})
         return result
 
-    monkeypatch.setattr(KVCache, "attend", spy)
+    @contextmanager
+    def spied_step(cache, **batch):
+        with open_step(cache, **batch) as step:
+            yield SimpleNamespace(attend=partial(attend, step))
+
+    monkeypatch.setattr(KVCache, "step", spied_step)
     return calls
 
 
@@ -158,6 +167,7 @@ def test_a_layer_makes_one_call_with_only_its_new_tokens(
     assert [(len(call["keys"]), call["ran"], call["layer"], call["window"]) for call in calls] == [
         (*step, layer, None if layer % 2 else WINDOW) for step in steps for layer in range(LAYERS)
     ]
+    assert len({id(call["step"]) for call in calls}) == len(steps)
     assert client.list_caches() == []
 
 
@@ -176,7 +186,9 @@ def test_a_layer_makes_one_call_with_only_its_new_tokens(
 )
 def test_what_cannot_be_honoured_raises(client, model, prompts, options, message):
     model.set_attn_implementation(example.IMPLEMENTATION)
-    with example.served_cache(client, model, batch=BATCH, length=4, dtype="bfloat16") as paged:
-        step = example.Step(*paged, torch.arange(4).expand(BATCH, -1))
-        with pytest.raises(NotImplementedError, match=message):
-            model(prompts[:, :4], use_cache=False, step=step, **options)
+    with (
+        example.served_cache(client, model, batch=BATCH, length=4, dtype="bfloat16") as paged,
+        example.served_step(*paged, torch.arange(4).expand(BATCH, -1)) as step,
+        pytest.raises(NotImplementedError, match=message),
+    ):
+        model(prompts[:, :4], use_cache=False, step=step, **options)
