@@ -1,15 +1,12 @@
 """Where a write puts its tokens."""
 
-from functools import cached_property
-
-import torch
-
-from mqa_kernels.checks import IndexLike, check_range, check_unique, host_indices
+from mqa_kernels.checks import IndexLike, Indices, check_range, check_unique, host_indices
 from mqa_kernels.device import Device
 from mqa_kernels.errors import InvalidArgument
+from mqa_kernels.upload import Uploadable
 
 
-class Slots:
+class Slots(Uploadable):
     """Checked slots, `block * block_size + position`, that every layer of a step can reuse.
 
     A token whose slot is -1 is skipped. No other slot may appear twice.
@@ -36,6 +33,6 @@ class Slots:
     def __len__(self) -> int:
         return len(self.host)
 
-    @cached_property
-    def uploaded(self) -> torch.Tensor:
-        return self.device.upload(self.host)[0]
+    @property
+    def arrays(self) -> list[Indices]:
+        return [self.host]

@@ -1,11 +1,9 @@
 """The host's share of attention: checking a batch and dividing it, once for all layers."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
-import torch
 
 from mqa_kernels.attention.cache import KVCache
 from mqa_kernels.attention.settings import AttentionSettings, TileSettings, attention_settings
@@ -15,6 +13,7 @@ from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.kv_layout import KVLayout
 from mqa_kernels.rows import MAX_CONTEXT, Rows
 from mqa_kernels.schedule import Groups, Schedule, check_split
+from mqa_kernels.upload import Uploadable
 
 AttentionKernel: TypeAlias = Literal["unified", "paged_decode"]
 
@@ -34,7 +33,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class AttentionPlan:
+class AttentionPlan(Uploadable):
     rows: Rows
     heads: int
     window: int
@@ -50,21 +49,16 @@ class AttentionPlan:
     launches: tuple[Launch, ...]
     merges: Indices
     """A line for each row that was cut: the row, its first partial result, and how many it has."""
-
-    @property
-    def partials(self) -> int:
-        return int(self.merges[:, 2].sum())
+    partials: int
 
     @property
     def scratch_bytes(self) -> int:
         """Device memory that a call takes for partial results."""
         return self.partials * self.heads * (self.layout.head_dim + 1) * 4
 
-    @cached_property
-    def uploaded(self) -> list[torch.Tensor]:
-        """Block tables, merges and each launch's items, on the device."""
-        items = (launch.items for launch in self.launches)
-        return self.device.upload(self.rows.block_tables, self.merges, *items)
+    @property
+    def arrays(self) -> list[Indices]:
+        return [self.rows.block_tables, self.merges, *(launch.items for launch in self.launches)]
 
 
 def suits_paged_decode(rows: Rows, heads: int, layout: KVLayout) -> bool:
@@ -141,6 +135,7 @@ def plan_attention(
         launches = divider.paged_decode(
             batch, narrow, replace(wide, queries=max(wide.queries, MAX_GROUP))
         )
+    merges = divider.merges()
     return AttentionPlan(
         rows=rows,
         heads=heads,
@@ -153,7 +148,8 @@ def plan_attention(
         schedule="legacy" if split_kv else "balanced",
         split_kv=int(split_kv or divider.parts.max(initial=1)),
         launches=launches,
-        merges=divider.merges(),
+        merges=merges,
+        partials=int(merges[:, 2].sum()),
     )
 
 

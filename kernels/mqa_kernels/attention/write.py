@@ -51,7 +51,7 @@ def write_kv(
         cache,
         keys.contiguous(),
         values.contiguous(),
-        slots.uploaded,
+        slots.uploaded[0],
         device,
         float(k_descale),
         float(v_descale),

@@ -83,12 +83,18 @@ def mqa_logits(
         raise InvalidArgument(f"out has strides {out.stride()}; each row must be contiguous")
 
     if q_scales is not None:
-        q_scales = q_scales.contiguous()
+        q_scales = _aligned(q_scales)
     if q.dtype in FLOAT_DTYPES:
         q, q_scales = quantize_queries(q, cache.layout, backend=plan.backend)
     if clean:
         out.fill_(-torch.inf)
     backends.load(plan.backend).logits(
-        q.contiguous(), q_scales, weights.contiguous(), cache, plan, out
+        q.contiguous(), q_scales, _aligned(weights), cache, plan, out
     )
     return out
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """A slice of rows may start anywhere, and another alignment would cause a compile."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.storage_offset() * tensor.itemsize % 16 else tensor

@@ -1,10 +1,8 @@
 """The host's share of the logits: checking a batch and dividing it, once for all layers."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
-import torch
 
 from mqa_kernels.checks import Indices, check_int
 from mqa_kernels.device import Backend, Device
@@ -13,12 +11,13 @@ from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.settings import IndexerSettings, indexer_settings
 from mqa_kernels.rows import MAX_CONTEXT, Rows
 from mqa_kernels.schedule import Groups, Schedule, check_split
+from mqa_kernels.upload import Uploadable
 
 MAX_HEADS = 128
 
 
 @dataclass(frozen=True)
-class LogitsPlan:
+class LogitsPlan(Uploadable):
     rows: Rows
     heads: int
     width: int
@@ -35,11 +34,10 @@ class LogitsPlan:
     items: Indices
     """One line to a program: first row, row count, sequence, first tile, stop tile."""
 
-    @cached_property
-    def uploaded(self) -> list[torch.Tensor]:
-        """Work items, block tables and each row's start and end, on the device."""
+    @property
+    def arrays(self) -> list[Indices]:
         bounds = np.stack([self.rows.starts, self.rows.ends], axis=1)
-        return self.device.upload(self.items, self.rows.block_tables, bounds)
+        return [self.rows.block_tables, self.items, bounds]
 
 
 def legacy_split_kv(

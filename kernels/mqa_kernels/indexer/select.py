@@ -1,5 +1,6 @@
 """The indexer's whole job: score a batch and keep each row's best keys, in bounded memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -104,8 +105,12 @@ def select(
     *,
     q_scales: torch.Tensor | None = None,
     return_slots: bool = False,
+    between_groups: Callable[[], None] | None = None,
 ) -> Selection:
-    """`top_k` of `mqa_logits`. A row's result is the same alone as in any batch, under any plan."""
+    """`top_k` of `mqa_logits`. A row's result is the same alone as in any batch, under any plan.
+
+    `between_groups` is called before each row group but the first.
+    """
     check_index_queries(q, q_scales, weights, plan.layout, plan.num_rows, plan.heads)
     if return_slots:
         check_int("the number of slots in the cache", cache.num_slots, 0, 2**31)
@@ -114,6 +119,8 @@ def select(
     for (rows, logits_plan, top_k_plan), nan_counts in zip(
         plan.groups, result.nan_counts.split(counters), strict=True
     ):
+        if rows.start and between_groups:
+            between_groups()
         scales = None if q_scales is None else q_scales[rows]
         logits = mqa_logits(
             q[rows], weights[rows], cache, logits_plan, q_scales=scales, clean=False

@@ -5,7 +5,6 @@ and a second selects from them.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from math import isqrt
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from mqa_kernels.checks import Indices, check_int
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.indexer.settings import TopKSettings
 from mqa_kernels.rows import Rows
+from mqa_kernels.upload import Uploadable
 
 MAX_K = 4096
 
@@ -32,7 +32,7 @@ class Selection(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TopKPlan:
+class TopKPlan(Uploadable):
     rows: Rows
     k: int
     block_size: int
@@ -60,10 +60,9 @@ class TopKPlan:
     def scratch_bytes(self) -> int:
         return 8 * self.programs * (self.piles + self.k * (len(self.rounds) - 1))
 
-    @cached_property
-    def uploaded(self) -> list[torch.Tensor]:
-        """Block tables and each round's segments, on the device."""
-        return self.device.upload(self.rows.block_tables, *self.rounds)
+    @property
+    def arrays(self) -> list[Indices]:
+        return [self.rows.block_tables, *self.rounds]
 
 
 def plan_top_k(

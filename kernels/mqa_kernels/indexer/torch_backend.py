@@ -24,7 +24,7 @@ def logits(
     plan: LogitsPlan,
     out: torch.Tensor,
 ) -> None:
-    _, tables, bounds = plan.uploaded
+    tables, _, bounds = plan.uploaded
     layout, weights = cache.layout, weights.float()
     if q_scales is not None and not layout.fp4:
         weights = weights * q_scales

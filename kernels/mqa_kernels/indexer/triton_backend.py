@@ -82,7 +82,7 @@ def logits(
     values = cache.values.view(operand)
     scales = cache.scales
     padded_bytes = 64 if layout.fp4 else triton.next_power_of_2(layout.key_bytes)
-    items, tables, bounds = plan.uploaded
+    tables, items, bounds = plan.uploaded
 
     for wide, settings in enumerate((plan.settings.narrow, plan.settings.wide)):
         config = LogitsConfig(

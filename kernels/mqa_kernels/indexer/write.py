@@ -55,7 +55,7 @@ def write_index_keys(
     check_same_device(device.torch_device, keys=keys)
     floor = _FP4_FLOOR if cache.layout.fp4 else _KEY_FLOOR
     backends.load(device.backend(backend)).write(
-        cache, keys.contiguous(), slots.uploaded, device, pow2=key_scales == "pow2", floor=floor
+        cache, keys.contiguous(), slots.uploaded[0], device, pow2=key_scales == "pow2", floor=floor
     )
 
 
