@@ -1,7 +1,8 @@
 """The gRPC service over `mqa_kernels`.
 
-A gRPC thread checks and plans each call on the host (`operations`), then waits while the one worker
-that owns the device (`worker`) copies its inputs in, runs it and copies its results out.
+A call arrives by `service`, `streams` or `lanes`. Its thread checks and plans it on the host
+(`operations`), waits for its turn on the device (`worker`), and runs it there (`dispatch`): through
+pinned memory (`staging`), and if it is small as a captured graph (`replay`).
 """
 
 from mqa_server.config import Config

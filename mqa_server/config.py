@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
@@ -32,15 +33,21 @@ class Config:
     max_caches: int = 1024
     max_scratch_bytes: int = 256 * MIB
     max_queue: int = 64
+    max_streams: int = 64
+    lane_dir: Path | None = None
+    """Where to put the lanes' socket. Without it, the server offers no lanes."""
+    lane_bytes: int = 16 * MIB
+    tuning_table: Path | None = None
+    config_file: Path | None = None
 
     def __post_init__(self) -> None:
         check_choice("decode_kernel", self.decode_kernel, (None, "unified", "paged_decode"))
         for name in ("port", "metrics_port"):
             check_int(name, getattr(self, name), 0, 65535)
         # Protobuf cannot hold 2 GiB.
-        for name in ("max_request_bytes", "max_reply_bytes"):
+        for name in ("max_request_bytes", "max_reply_bytes", "lane_bytes"):
             check_int(name, getattr(self, name), 4096, 2000 * MIB)
-        for name in ("max_rows", "max_caches", "max_queue"):
+        for name in ("max_rows", "max_caches", "max_queue", "max_streams"):
             check_int(name, getattr(self, name), 1, 2**20)
         check_int("max_scratch_bytes", self.max_scratch_bytes, 1, 2**62)
         check_int("max_cache_bytes", self.max_cache_bytes or 0, 0, 2**62)

@@ -1,5 +1,6 @@
 """Reading the fields of a request."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from google.protobuf.message import Message
 
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.tensors import DTYPES, Array, decode_tensor
+from mqa_client.wire.tensors import DTYPES, Array, check_header, decode_tensor
 from mqa_kernels import InvalidArgument
 
 
@@ -33,8 +34,39 @@ def tensor_field(message: Message, name: str) -> torch.Tensor:
     return tensor
 
 
-def optional_tensor_field(message: Message, name: str) -> torch.Tensor | None:
-    return tensor_field(message, name) if message.HasField(name) else None
+def meta_tensor(name: str, tensor: pb.Tensor) -> torch.Tensor:
+    """A dtype and a shape, which is all that checks and plans need."""
+    check_header(name, tensor)
+    return torch.empty(tensor.shape[:], dtype=torch_dtype(tensor.dtype), device="meta")
+
+
+def payload_of(name: str, tensor: pb.Tensor, memory: memoryview | None) -> bytes | memoryview:
+    """Takes a tensor's bytes out of its message, or finds them in a lane's memory."""
+    data = tensor.data
+    tensor.ClearField("data")
+    if not tensor.HasField("region"):
+        return data
+    offset, size = tensor.region.offset, tensor.region.size
+    tensor.ClearField("region")
+    if memory is None:
+        raise InvalidArgument(f"{name}.region is set; it is only for calls on a lane")
+    if offset + size > len(memory):
+        raise InvalidArgument(
+            f"{name}.region is {size} bytes at {offset}; the lane's memory has {len(memory)}"
+        )
+    return memory[offset : offset + size]
+
+
+def required(tensors: Mapping[str, torch.Tensor], name: str) -> torch.Tensor:
+    if name not in tensors:
+        raise InvalidArgument(f"{name} is missing")
+    return tensors[name]
+
+
+def slots_array(slots: pb.Tensor | None) -> Array:
+    if slots is None:
+        raise InvalidArgument("slots is missing")
+    return decode_tensor("slots", slots)
 
 
 def optional_field(message: Message, name: str, default: object = None) -> Any:

@@ -1,6 +1,17 @@
 """The server's Prometheus metrics. No label holds a caller's text."""
 
+import logging
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from mqa_kernels import compile_count
+from mqa_server.errors import status_of
+
+log = logging.getLogger(__name__)
 
 # 10 µs to 50 s
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-5, 2) for step in (1, 2, 5)]
@@ -49,3 +60,35 @@ class Metrics:
         self.nan_scores = Counter(
             "mqa_nan_scores", "NaN logits that Select passed over.", registry=registry
         )
+        self.graph_replays = Counter(
+            "mqa_graph_replays", "Calls that ran as a captured graph.", registry=registry
+        )
+        self.streams = Gauge("mqa_streams", "Open streams and lanes.", registry=registry)
+        self._compiles_seen = compile_count()
+        # Looking labels up takes longer than observing.
+        self._labelled = cache(lambda metric, *labels: metric.labels(*labels))
+
+    def observe_success(self, operation: str, seconds: float) -> None:
+        self._labelled(self.requests, operation, "OK").inc()
+        self._labelled(self.request_seconds, operation).observe(seconds)
+
+    def observe_failure(self, operation: str, error: Exception) -> tuple[grpc.StatusCode, str]:
+        """Returns the status to send."""
+        code, message = status_of(error)
+        if code == grpc.StatusCode.INTERNAL:
+            log.error("%s failed", operation, exc_info=error)
+        self._labelled(self.requests, operation, code.name).inc()
+        return code, message
+
+    def observe_reply(self, operation: str, reply: Any, stages: Mapping[str, float]) -> None:
+        for stage, seconds in stages.items():
+            self._labelled(self.stage_seconds, operation, stage).observe(seconds)
+        if hasattr(reply, "execution"):
+            self._labelled(self.split_kv, operation).observe(reply.execution.split_kv)
+        if nan_count := getattr(reply, "nan_count", 0):
+            self.nan_scores.inc(nan_count)
+
+    def observe_compiles(self) -> None:
+        if (count := compile_count()) > self._compiles_seen:
+            self.compiles.inc(count - self._compiles_seen)
+            self._compiles_seen = count

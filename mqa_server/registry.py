@@ -1,4 +1,4 @@
-"""The named caches on the device. Only the device worker creates and deletes them."""
+"""The named caches on the device. Only the call that has the device creates or deletes one."""
 
 import secrets
 from dataclasses import dataclass
@@ -31,8 +31,19 @@ class Cache:
     def num_blocks(self) -> int:
         return self.pool.shape[1]
 
+    @property
+    def num_slots(self) -> int:
+        return self.num_blocks * self.spec.layout.block_size
+
+    @property
+    def handle(self) -> pb.CacheHandle:
+        return pb.CacheHandle(name=self.name, epoch=self.epoch)
+
+    def check_layer(self, layer: int) -> int:
+        return check_int("layer", layer, 0, self.layers - 1)
+
     def blocks(self, layer: int) -> torch.Tensor:
-        return self.pool[check_int("layer", layer, 0, self.layers - 1)]
+        return self.pool[self.check_layer(layer)]
 
 
 class Registry:

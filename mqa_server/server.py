@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Self
 
 import grpc
@@ -14,11 +15,16 @@ from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
 from mqa_kernels import MAX_CONTEXT, MAX_K, MAX_SPLIT_KV
 from mqa_server.config import Config, default_cache_bytes, default_decode_kernel, find_device
+from mqa_server.config_file import declared_caches
+from mqa_server.dispatch import Dispatcher
+from mqa_server.lanes import Lanes
 from mqa_server.metrics import Metrics
 from mqa_server.operations.common import Host
 from mqa_server.registry import Registry
 from mqa_server.service import Service
-from mqa_server.worker import Worker
+from mqa_server.streams import Streams
+from mqa_server.tuning import TuningTable
+from mqa_server.worker import Caller, Stopwatch, Worker
 
 _SPARE_THREADS = 8
 """Beyond those that may wait for the device: for probes, and for refusing what does not fit."""
@@ -32,24 +38,29 @@ class Server:
         config = config or Config()
         host = _host(config)
         self.device = host.device
-        self._worker = Worker(host.device, config.max_queue)
+        worker = Worker(config.max_queue)
         collectors = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=collectors)
         metrics = Metrics(collectors)
-        metrics.queue_depth.set_function(lambda: self._worker.queue_depth)
+        dispatcher = Dispatcher(host, worker, metrics)
+        streams = Streams(dispatcher, metrics, config.max_streams)
+        metrics.queue_depth.set_function(lambda: worker.queue_depth)
+        metrics.streams.set_function(lambda: len(streams))
         metrics.cache_limit_bytes.set(host.limits.max_cache_bytes)
         for kind in ("index", "kv"):
             metrics.cache_bytes.labels(kind).set_function(partial(host.registry.used_bytes, kind))
 
         server = grpc.server(
-            ThreadPoolExecutor(config.max_queue + _SPARE_THREADS, thread_name_prefix="mqa-grpc"),
+            ThreadPoolExecutor(
+                config.max_queue + config.max_streams + _SPARE_THREADS,
+                thread_name_prefix="mqa-grpc",
+            ),
             options=[
                 ("grpc.max_receive_message_length", config.max_request_bytes),
                 # Otherwise a second server could share the port, with other caches behind it.
                 ("grpc.so_reuseport", 0),
             ],
         )
-        Service(host, self._worker, metrics).add_to(server)
         probes = health.HealthServicer()
         probes.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(probes, server)
@@ -59,7 +70,15 @@ class Server:
 
         name = f"[{config.host}]" if ":" in config.host else config.host
         with ExitStack() as running:
-            running.callback(self._worker.stop)
+            running.callback(worker.stop)
+            lanes = None
+            if config.lane_dir is not None:
+                lanes = Lanes(Path(config.lane_dir), streams, host.limits)
+                running.callback(lanes.stop)
+            service = Service(host, dispatcher, streams, lanes, metrics)
+            service.add_to(server)
+            for request in declared_caches(Path(config.config_file)) if config.config_file else ():
+                service.create_cache(request, Caller(Stopwatch(), lambda: None))
             exporter, _ = prometheus_client.start_http_server(
                 config.metrics_port, config.host, collectors
             )
@@ -68,6 +87,7 @@ class Server:
             port = server.add_insecure_port(f"{name}:{config.port}")
             server.start()
             running.callback(lambda: server.stop(_GRACE_SECONDS).wait())
+            running.callback(streams.stop)
             running.callback(probes.enter_graceful_shutdown)
             self._running = running.pop_all()
         self.address = f"{name}:{port}"
@@ -98,6 +118,13 @@ def _host(config: Config) -> Host:
         max_split_kv=MAX_SPLIT_KV,
         max_k=MAX_K,
         max_context=MAX_CONTEXT,
+        max_streams=config.max_streams,
+        lane_bytes=0 if config.lane_dir is None else config.lane_bytes,
     )
     registry = Registry(device, limits.max_cache_bytes, limits.max_caches)
-    return Host(device, registry, limits, config.decode_kernel or default_decode_kernel())
+    tuning = (
+        TuningTable.load(Path(config.tuning_table), device)
+        if config.tuning_table
+        else TuningTable()
+    )
+    return Host(device, registry, limits, config.decode_kernel or default_decode_kernel(), tuning)

@@ -1,142 +1,140 @@
 """The RPCs of `mqa.v1.MqaService`."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
-import torch
-from google.protobuf import message_factory
-from google.protobuf.descriptor import MethodDescriptor
 
 from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.enums import encode_enum
-from mqa_client.wire.tensors import as_array, fill_tensor
-from mqa_kernels import compile_count
-from mqa_server.errors import status_of
+from mqa_kernels import InvalidArgument
+from mqa_server.dispatch import KERNELS, TRANSFERS, Dispatcher
+from mqa_server.errors import Cancelled, Expired, LimitExceeded, Stopping
+from mqa_server.lanes import Lanes
 from mqa_server.metrics import Metrics
-from mqa_server.operations import attention, blocks, indexer, writes
+from mqa_server.operations import blocks
 from mqa_server.operations.common import Host
 from mqa_server.registry import Cache
 from mqa_server.specs import parse_spec
+from mqa_server.streams import Streams
 from mqa_server.version import VERSION
-from mqa_server.worker import Caller, Job, Stopwatch, Worker
-
-log = logging.getLogger(__name__)
+from mqa_server.warmup import check_shapes, warmup_calls
+from mqa_server.worker import Caller, Stopwatch
 
 Handler: TypeAlias = Callable[[Any, Caller], Any]
-Operation: TypeAlias = Callable[[Host, Any], tuple[Job, Any]]
-
-_OPERATIONS: dict[str, Operation] = {
-    "Write": writes.write,
-    "ImportBlocks": blocks.import_blocks,
-    "ExportBlocks": blocks.export_blocks,
-    "CopyBlocks": blocks.copy_blocks,
-    "Logits": indexer.logits,
-    "Select": indexer.select,
-    "Attend": attention.attend,
-}
 
 
 class Service:
-    def __init__(self, host: Host, worker: Worker, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        host: Host,
+        dispatcher: Dispatcher,
+        streams: Streams,
+        lanes: Lanes | None,
+        metrics: Metrics,
+    ) -> None:
         self._host = host
         self._registry = host.registry
-        self._worker = worker
+        self._dispatcher = dispatcher
+        self._streams = streams
+        self._lanes = lanes
         self._metrics = metrics
 
     def add_to(self, server: grpc.Server) -> None:
         handlers: dict[str, Handler] = {
             "GetServerInfo": self._get_server_info,
-            "CreateCache": self._create_cache,
+            "CreateCache": self.create_cache,
+            "WarmCache": self._warm_cache,
             "GetCache": self._get_cache,
             "ListCaches": self._list_caches,
             "DeleteCache": self._delete_cache,
-            **{name: partial(self._operate, name) for name in _OPERATIONS},
+            "OpenLane": self._open_lane,
+            **{name: partial(self._dispatcher.call, name) for name in (*KERNELS, *TRANSFERS)},
         }
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            method.name: grpc.unary_unary_rpc_method_handler(
-                partial(self._answer, method, handlers[method.name])
-            )
-            for method in pb.DESCRIPTOR.services_by_name["MqaService"].methods
+            name: grpc.unary_unary_rpc_method_handler(partial(self._answer, name, handler))
+            for name, handler in handlers.items()
         }
+        methods["RunSteps"] = grpc.stream_stream_rpc_method_handler(self._run_steps)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
     def _answer(
-        self, method: MethodDescriptor, handler: Handler, data: bytes, context: grpc.ServicerContext
+        self, name: str, handler: Handler, data: bytes, context: grpc.ServicerContext
     ) -> Any:
-        name, stopwatch = method.name, Stopwatch()
+        caller = Caller(Stopwatch(), partial(_check_present, context))
         try:
-            request = message_factory.GetMessageClass(method.input_type).FromString(data)
-            reply = handler(request, Caller(context, stopwatch)).SerializeToString()
+            reply = handler(
+                getattr(pb, f"{name}Request").FromString(data), caller
+            ).SerializeToString()
         except Exception as error:
-            code, message = status_of(error)
-            if code == grpc.StatusCode.INTERNAL:
-                log.exception("%s failed", name)
+            status = self._metrics.observe_failure(name, error)
         else:
-            self._metrics.requests.labels(name, "OK").inc()
-            self._metrics.request_seconds.labels(name).observe(stopwatch.elapsed)
+            self._metrics.observe_success(name, caller.stopwatch.elapsed)
             return reply
-        self._metrics.requests.labels(name, code.name).inc()
-        return context.abort(code, message)
+        return context.abort(*status)
 
-    def _operate(self, name: str, request: Any, caller: Caller) -> Any:
-        stopwatch = caller.stopwatch
-        job, reply = _OPERATIONS[name](self._host, request)
-        stopwatch.lap("validate")
-        results = self._worker.call(partial(self._run, job, stopwatch), caller)
-        for field, tensor in results.items():
-            fill_tensor(getattr(reply, field), as_array(field, tensor))
-        stopwatch.lap("copy_out")
-        reply.timings.CopyFrom(pb.Timings(**stopwatch.seconds))
-
-        for stage, seconds in stopwatch.seconds.items():
-            self._metrics.stage_seconds.labels(name, stage).observe(seconds)
-        if hasattr(reply, "execution"):
-            self._metrics.split_kv.labels(name).observe(reply.execution.split_kv)
-        self._metrics.nan_scores.inc(getattr(reply, "nan_count", 0))
-        return reply
-
-    def _run(self, job: Job, stopwatch: Stopwatch) -> dict[str, torch.Tensor]:
-        stopwatch.lap("queue")
-        if job.handle is not None:
-            self._registry.find(job.handle)
-        compiled = compile_count()
+    def _run_steps(
+        self, requests: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
         try:
-            return self._worker.run(job, stopwatch)
-        finally:
-            self._metrics.compiles.inc(compile_count() - compiled)
+            with self._streams.open(context.is_active, context.cancel) as stream:
+                yield from map(stream.answer, requests)
+        except (LimitExceeded, Stopping) as error:
+            context.abort(*self._metrics.observe_failure("RunSteps", error))
+
+    def _open_lane(self, _: pb.OpenLaneRequest, caller: Caller) -> pb.OpenLaneResponse:
+        if self._lanes is None:
+            raise InvalidArgument(
+                "lane is set, but this server offers none; start it with --lane-dir"
+            )
+        return self._lanes.offer()
 
     def _get_server_info(
         self, _: pb.GetServerInfoRequest, caller: Caller
     ) -> pb.GetServerInfoResponse:
         device = self._host.device
+        native_fp8 = device.native_fp8 and device.native_fp8.name
         return pb.GetServerInfoResponse(
             version=VERSION,
             device=str(device.torch_device),
             device_name=device.name,
             arch=device.arch,
             compute_units=device.compute_units,
-            native_fp8=encode_enum(
-                "native_fp8", pb.Dtype, device.native_fp8 and device.native_fp8.name
-            ),
+            native_fp8=encode_enum("native_fp8", pb.Dtype, native_fp8),
             backends=[encode_enum("backends", pb.Backend, name) for name in device.backends],
-            decode_kernel=encode_enum(
-                "decode_kernel", pb.AttentionKernel, self._host.decode_kernel
-            ),
+            decode_kernel=encode_enum("kernel", pb.AttentionKernel, self._host.decode_kernel),
             limits=self._host.limits,
             cache_bytes=self._registry.used_bytes(),
         )
 
-    def _create_cache(
+    def create_cache(
         self, request: pb.CreateCacheRequest, caller: Caller
     ) -> pb.CreateCacheResponse:
-        wanted = (request.name, parse_spec(request.spec), request.layers, request.num_blocks)
+        spec = parse_spec(request.spec)
+        check_shapes(spec, request.warm)
+        wanted = (request.name, spec, request.layers, request.num_blocks)
         self._registry.check_room(*wanted)  # So that a refusal need not wait for the device.
-        cache = self._worker.call(partial(self._registry.create, *wanted), caller)
+        with self._dispatcher.turn(caller):
+            cache = self._registry.create(*wanted)
+        try:
+            self._warm(cache, request.warm, caller)
+        except Exception:
+            with self._dispatcher.turn(Caller(Stopwatch(), lambda: None), may_queue=True):
+                self._registry.delete(cache.handle)
+            raise
         return pb.CreateCacheResponse(cache=self._describe(cache))
+
+    def _warm_cache(self, request: pb.WarmCacheRequest, caller: Caller) -> pb.WarmCacheResponse:
+        cache = self._registry.find(request.handle)
+        check_shapes(cache.spec, request.shapes)
+        self._warm(cache, request.shapes, caller)
+        return pb.WarmCacheResponse()
+
+    def _warm(self, cache: Cache, shapes: Sequence[pb.CallShape], caller: Caller) -> None:
+        for name, request in warmup_calls(cache.handle, cache.spec, shapes):
+            self._dispatcher.run(name, request, caller)
 
     def _get_cache(self, request: pb.GetCacheRequest, caller: Caller) -> pb.GetCacheResponse:
         return pb.GetCacheResponse(cache=self._describe(self._registry.named(request.name)))
@@ -147,12 +145,13 @@ class Service:
     def _delete_cache(
         self, request: pb.DeleteCacheRequest, caller: Caller
     ) -> pb.DeleteCacheResponse:
-        self._worker.call(partial(self._registry.delete, request.handle), caller)
+        with self._dispatcher.turn(caller):
+            self._registry.delete(request.handle)
         return pb.DeleteCacheResponse()
 
     def _describe(self, cache: Cache) -> pb.CacheInfo:
         return pb.CacheInfo(
-            handle=pb.CacheHandle(name=cache.name, epoch=cache.epoch),
+            handle=cache.handle,
             spec=cache.spec.message(),
             layers=cache.layers,
             num_blocks=cache.num_blocks,
@@ -160,3 +159,10 @@ class Service:
             block_format_version=blocks.BLOCK_FORMAT_VERSION,
             blocks_per_transfer=blocks.blocks_per_transfer(self._host, cache),
         )
+
+
+def _check_present(context: grpc.ServicerContext) -> None:
+    if not context.is_active():
+        # A caller hangs up when its own clock says so, which may be just before ours does.
+        reason = Expired if context.time_remaining() < 0.1 else Cancelled
+        raise reason("the caller left while the call waited")

@@ -1,38 +1,16 @@
-"""The one thread that touches the device, and the bounded queue before it."""
+"""Who has the device: one call at a time, in order of arrival, behind a bounded queue.
 
-import dataclasses
+A call runs on the thread that received it, because waking another costs more than most kernels.
+"""
+
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
-import grpc
-import torch
-
-from mqa_client.wire import service_pb2 as pb
-from mqa_kernels import Device
-from mqa_server.errors import Cancelled, Expired, Stopping, check_limit
-
-T = TypeVar("T")
-
-
-class Plan(Protocol):
-    @property
-    def uploaded(self) -> object: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """A checked call, ready for the device."""
-
-    run: Callable[..., Mapping[str, torch.Tensor] | None]
-    """Takes the inputs, on the device. Returns tensors by the name of their field in the reply."""
-    inputs: Sequence[object] = ()
-    """Tensors, dataclasses of tensors, or None."""
-    plans: Sequence[Plan] = ()
-    handle: pb.CacheHandle | None = None
-    """The cache that must still exist when the job's turn comes."""
+from mqa_server.errors import Stopping, check_limit
 
 
 class Stopwatch:
@@ -44,7 +22,8 @@ class Stopwatch:
 
     def lap(self, stage: str) -> None:
         now = time.perf_counter()
-        self.seconds[stage], self._last = now - self._last, now
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + now - self._last
+        self._last = now
 
     @property
     def elapsed(self) -> float:
@@ -52,68 +31,70 @@ class Stopwatch:
 
 
 class Caller(NamedTuple):
-    context: grpc.RpcContext
     stopwatch: Stopwatch
+    check_present: Callable[[], None]
+    """Raises if the caller has cancelled, or its deadline has passed."""
 
 
 class Worker:
-    def __init__(self, device: Device, max_queue: int) -> None:
-        self._device = device.torch_device
+    def __init__(self, max_queue: int) -> None:
         self._max_queue = max_queue
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="mqa-device")
         self._lock = threading.Lock()
+        self._waiting: deque[threading.Lock] = deque()
+        self._busy = False
         self._stopped = False
-        self.queue_depth = 0
 
-    def call(self, function: Callable[[], T], caller: Caller) -> T:
-        """Waits for `function` to have its turn on the device's thread."""
+    @property
+    def queue_depth(self) -> int:
+        return len(self._waiting)
 
-        def turn() -> T:
-            with self._lock:
-                self.queue_depth -= 1
-            if not caller.context.is_active():
-                # A caller hangs up when its own clock says so, which may be just before ours does.
-                reason = Expired if caller.context.time_remaining() < 0.1 else Cancelled
-                raise reason("the caller left while the call waited")
-            return function()
+    @contextmanager
+    def turn(
+        self, admit: Callable[[], None], *, may_queue: bool = False
+    ) -> Iterator[Callable[[], None]]:
+        """Waits for the device, then calls `admit`, which raises to drop the call.
 
-        with self._lock:
-            if self._stopped:
-                raise Stopping("the server is stopping")
-            check_limit(
-                "the number of waiting calls", self.queue_depth + 1, "max_queue", self._max_queue
-            )
-            self.queue_depth += 1
-            future = self._executor.submit(turn)
+        With `may_queue`, a full queue does not refuse it. Yields a function to call between the
+        pieces of long work, which lets all who wait go first.
+        """
+
+        def pause() -> None:
+            if self._waiting:
+                self._release()
+                self._acquire(is_new=False)
+            admit()
+
+        self._acquire(is_new=not may_queue)
         try:
-            return future.result()
+            admit()
+            yield pause
         finally:
-            del future  # Or an error's traceback makes a cycle, which keeps a deleted cache alive.
-
-    def run(self, job: Job, stopwatch: Stopwatch) -> dict[str, torch.Tensor]:
-        """Runs a job, on the device's thread. Returns its results on the host."""
-        inputs = [self._send(value) for value in job.inputs]
-        for plan in job.plans:
-            _ = plan.uploaded
-        stopwatch.lap("copy_in")
-        results = job.run(*inputs) or {}
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        stopwatch.lap("kernel")
-        return {name: tensor.cpu() for name, tensor in results.items()}
+            self._release()
 
     def stop(self) -> None:
-        with self._lock:
-            self._stopped = True
-        self._executor.shutdown()
+        """Refuses new calls, and waits for the others."""
+        self._stopped = True
+        self._acquire(is_new=False)
+        self._release()
 
-    def _send(self, value: Any) -> object:
-        if isinstance(value, torch.Tensor):
-            return value.to(self._device)
-        fields = vars(value) if dataclasses.is_dataclass(value) else {}
-        moved = {
-            name: field.to(self._device)
-            for name, field in fields.items()
-            if isinstance(field, torch.Tensor) and field.device != self._device
-        }
-        return dataclasses.replace(value, **moved) if moved else value
+    def _acquire(self, *, is_new: bool) -> None:
+        with self._lock:
+            if is_new and self._stopped:
+                raise Stopping("the server is stopping")
+            if not self._busy:
+                self._busy = True
+                return
+            if is_new:
+                waiting = len(self._waiting) + 1
+                check_limit("the number of waiting calls", waiting, "max_queue", self._max_queue)
+            gate = threading.Lock()
+            gate.acquire()
+            self._waiting.append(gate)
+        gate.acquire()
+
+    def _release(self) -> None:
+        with self._lock:
+            if self._waiting:
+                self._waiting.popleft().release()
+            else:
+                self._busy = False

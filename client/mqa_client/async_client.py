@@ -2,15 +2,24 @@
 
 from typing import Self
 
-import grpc
-
-from mqa_client.calling import DEFAULT_TIMEOUT, Connection, awaitable
+from mqa_client.calling import DEFAULT_TIMEOUT, awaitable
 from mqa_client.calls import attention, blocks, indexer, server
-from mqa_client.handles import Inline, Resident
+from mqa_client.handles import Inline, Resident, Step, opens
 from mqa_client.inline import InlineCaches
+from mqa_client.transport.asynchronous import AsyncTransport
+
+
+class AsyncIndexStep(Step):
+    logits = awaitable(indexer.logits)
+    select = awaitable(indexer.select)
+
+
+class AsyncKVStep(Step):
+    attend = awaitable(attention.attend)
 
 
 class AsyncCache(Resident):
+    warm = awaitable(blocks.warm)
     import_blocks = awaitable(blocks.import_blocks)
     export_blocks = awaitable(blocks.export_blocks)
     copy_blocks = awaitable(blocks.copy_blocks)
@@ -18,12 +27,14 @@ class AsyncCache(Resident):
 
 
 class AsyncIndexCache(AsyncCache):
+    step = opens(AsyncIndexStep)
     write = awaitable(indexer.write)
     logits = awaitable(indexer.logits)
     select = awaitable(indexer.select)
 
 
 class AsyncKVCache(AsyncCache):
+    step = opens(AsyncKVStep)
     write = awaitable(attention.write)
     attend = awaitable(attention.attend)
 
@@ -38,15 +49,22 @@ class AsyncInlineKVCache(Inline):
 
 
 class AsyncClient(InlineCaches[AsyncInlineIndexCache, AsyncInlineKVCache]):
-    """A connection to one server. `timeout` is the seconds that a call may take by default."""
+    """A connection to one server. `timeout` is the seconds that a call may take by default.
+
+    With `lane`, kernel calls go through shared memory, to a server on this node that offers it.
+    """
 
     _opener = server.Opener(AsyncIndexCache, AsyncKVCache)
     _inline_index, _inline_kv = AsyncInlineIndexCache, AsyncInlineKVCache
 
     def __init__(
-        self, address: str = "localhost:50051", *, timeout: float | None = DEFAULT_TIMEOUT
+        self,
+        address: str = "localhost:50051",
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        lane: bool = False,
     ) -> None:
-        self._connection = Connection(grpc.aio.insecure_channel, address, timeout)
+        self._connection = self._transport = AsyncTransport(address, timeout, lane)
 
     info = awaitable(server.info)
     create_index_cache = awaitable(_opener.create_index_cache)
@@ -58,8 +76,7 @@ class AsyncClient(InlineCaches[AsyncInlineIndexCache, AsyncInlineKVCache]):
 
     async def close(self) -> None:
         """Disconnects. Caches stay on the server."""
-        if (channel := self._connection.detach()) is not None:
-            await channel.close()
+        await self._transport.close()
 
     async def __aenter__(self) -> Self:
         return self

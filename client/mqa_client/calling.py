@@ -4,26 +4,22 @@ Each call is written once, as a generator that yields RPCs and is sent their rep
 `awaitable` make methods of it, with its signature and docstring.
 """
 
-import threading
 import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import wraps
 from numbers import Real
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from mqa_client.errors import InvalidArgument, MqaError, from_rpc_error
+from mqa_client.errors import InvalidArgument, from_rpc_error
 from mqa_client.wire import WireError
-from mqa_client.wire.service_pb2_grpc import MqaServiceStub
+from mqa_client.wire import service_pb2 as pb
 
 DEFAULT_TIMEOUT = 120.0
 """Long enough for a first call, which compiles its kernels."""
-
-# The server limits requests and replies.
-_CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
 
 
 class Rpc(NamedTuple):
@@ -31,33 +27,12 @@ class Rpc(NamedTuple):
     timeout: float | None
 
 
-class Connection:
-    """Opens its channel on first use, as an asyncio channel belongs to the loop that runs then."""
+class Connection(Protocol):
+    @property
+    def timeout(self) -> float | None: ...
 
-    def __init__(
-        self, open_channel: Callable[..., Any], address: str, timeout: float | None
-    ) -> None:
-        self._open = partial(open_channel, address, _CHANNEL_OPTIONS)
-        self._lock = threading.Lock()
-        self._channel: Any = None
-        self._stub: Any = None
-        self._closed = False
-        self.timeout = timeout
-
-    def stub(self) -> Any:
-        with self._lock:
-            if self._closed:
-                raise MqaError("the client is closed")
-            if self._channel is None:
-                self._channel = self._open()
-                self._stub = MqaServiceStub(self._channel)
-            return self._stub
-
-    def detach(self) -> Any:
-        """Refuses further calls. Returns the channel to close, if there is one."""
-        with self._lock:
-            self._closed = True
-            return self._channel
+    def send(self, request: Message, timeout: float | None, step: pb.Step | None = None) -> Any:
+        """Returns the reply, or in an asyncio client something to await for it."""
 
 
 class Connected(Protocol):
@@ -108,12 +83,11 @@ def _sender(connection: Connection) -> Callable[[Rpc], Any]:
 
     def send(rpc: Rpc) -> Any:
         timeout = connection.timeout if rpc.timeout is None else rpc.timeout
-        if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+        if timeout is not None and not (isinstance(timeout, int | float | Real) and timeout >= 0):
             raise InvalidArgument(f"timeout is {timeout!r}; it must be 0 or more seconds, or inf")
         # gRPC takes a deadline that is years away for one that has passed.
         left = None if timeout is None or timeout > 1e8 else started + timeout - time.monotonic()
-        name = rpc.request.DESCRIPTOR.name.removesuffix("Request")
-        return getattr(connection.stub(), name)(rpc.request, timeout=left)
+        return connection.send(rpc.request, left)
 
     return send
 

@@ -2,15 +2,24 @@
 
 from typing import Self
 
-import grpc
-
-from mqa_client.calling import DEFAULT_TIMEOUT, Connection, blocking
+from mqa_client.calling import DEFAULT_TIMEOUT, blocking
 from mqa_client.calls import attention, blocks, indexer, server
-from mqa_client.handles import Inline, Resident
+from mqa_client.handles import Inline, Resident, Step, opens
 from mqa_client.inline import InlineCaches
+from mqa_client.transport.blocking import BlockingTransport
+
+
+class IndexStep(Step):
+    logits = blocking(indexer.logits)
+    select = blocking(indexer.select)
+
+
+class KVStep(Step):
+    attend = blocking(attention.attend)
 
 
 class Cache(Resident):
+    warm = blocking(blocks.warm)
     import_blocks = blocking(blocks.import_blocks)
     export_blocks = blocking(blocks.export_blocks)
     copy_blocks = blocking(blocks.copy_blocks)
@@ -18,12 +27,14 @@ class Cache(Resident):
 
 
 class IndexCache(Cache):
+    step = opens(IndexStep)
     write = blocking(indexer.write)
     logits = blocking(indexer.logits)
     select = blocking(indexer.select)
 
 
 class KVCache(Cache):
+    step = opens(KVStep)
     write = blocking(attention.write)
     attend = blocking(attention.attend)
 
@@ -38,15 +49,22 @@ class InlineKVCache(Inline):
 
 
 class Client(InlineCaches[InlineIndexCache, InlineKVCache]):
-    """A connection to one server. `timeout` is the seconds that a call may take by default."""
+    """A connection to one server. `timeout` is the seconds that a call may take by default.
+
+    With `lane`, kernel calls go through shared memory, to a server on this node that offers it.
+    """
 
     _opener = server.Opener(IndexCache, KVCache)
     _inline_index, _inline_kv = InlineIndexCache, InlineKVCache
 
     def __init__(
-        self, address: str = "localhost:50051", *, timeout: float | None = DEFAULT_TIMEOUT
+        self,
+        address: str = "localhost:50051",
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        lane: bool = False,
     ) -> None:
-        self._connection = Connection(grpc.insecure_channel, address, timeout)
+        self._connection = self._transport = BlockingTransport(address, timeout, lane)
 
     info = blocking(server.info)
     create_index_cache = blocking(_opener.create_index_cache)
@@ -58,8 +76,7 @@ class Client(InlineCaches[InlineIndexCache, InlineKVCache]):
 
     def close(self) -> None:
         """Disconnects. Caches stay on the server."""
-        if (channel := self._connection.detach()) is not None:
-            channel.close()
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self

@@ -46,6 +46,7 @@ _BY_CODE: dict[grpc.StatusCode, type[MqaError]] = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhausted,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceeded,
     grpc.StatusCode.UNAVAILABLE: Unavailable,
+    grpc.StatusCode.CANCELLED: Unavailable,
 }
 
 
@@ -54,3 +55,7 @@ def from_rpc_error(error: grpc.RpcError) -> MqaError:
     if "Received message larger than max" in message:  # gRPC's own words
         message += "; the limit is max_request_bytes"
     return _BY_CODE.get(error.code(), MqaError)(message)
+
+
+def from_failure(code: int, message: str) -> MqaError:
+    return next((kind for c, kind in _BY_CODE.items() if c.value[0] == code), MqaError)(message)

@@ -1,10 +1,20 @@
 """What a cache object holds: a connection, and the way to name its keys in a request."""
 
-from mqa_client.calling import Connection
-from mqa_client.errors import InvalidArgument
+import inspect
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from google.protobuf.message import Message
+
+from mqa_client.calling import Connection, typed_errors
+from mqa_client.errors import InvalidArgument, MqaError
 from mqa_client.messages import build
 from mqa_client.results import CacheInfo
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.tensors import TensorLike
+
+P = ParamSpec("P")
+S = TypeVar("S")
 
 
 class Source:
@@ -45,3 +55,72 @@ class Inline(Source):
         if layer is not None:
             raise InvalidArgument(f"layer is {layer!r}; an inline cache has no layers")
         return self._message
+
+
+class Step(Source):
+    """A resident cache, with the batch and slots that all layers of one step share."""
+
+    def __init__(
+        self,
+        cache: Resident,
+        *,
+        block_tables: TensorLike,
+        context_lens: TensorLike | None = None,
+        cu_seqlens_q: TensorLike | None = None,
+        row_sequences: TensorLike | None = None,
+        row_starts: TensorLike | None = None,
+        row_ends: TensorLike | None = None,
+        slots: TensorLike | None = None,
+    ) -> None:
+        with typed_errors():
+            batch = build(
+                pb.Batch,
+                block_tables=block_tables,
+                context_lens=context_lens,
+                cu_seqlens_q=cu_seqlens_q,
+                row_sequences=row_sequences,
+                row_starts=row_starts,
+                row_ends=row_ends,
+            )
+            self._connection = self._route = _StepRoute(
+                cache._connection, build(pb.Step, batch=batch, slots=slots)
+            )
+        self._cache = cache
+
+    def _source(self, layer: int | None) -> pb.CacheSource:
+        return self._cache._source(layer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._route.step = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.__exit__()
+
+
+class _StepRoute:
+    def __init__(self, connection: Connection, step: pb.Step) -> None:
+        self._connection = connection
+        self.timeout = connection.timeout
+        self.step: pb.Step | None = step
+
+    def send(self, request: Message, timeout: float | None, step: pb.Step | None = None) -> Any:
+        if self.step is None:
+            raise MqaError("the step has ended")
+        return self._connection.send(request, timeout, self.step)
+
+
+def opens(kind: Callable[Concatenate[Resident, P], S]) -> Callable[Concatenate[Resident, P], S]:
+    """Makes a step's class a method of its cache."""
+
+    def step(cache: Resident, /, *args: P.args, **kwargs: P.kwargs) -> S:
+        """Starts a step. Its calls take the cache's arguments, less the batch's and `slots`."""
+        return kind(cache, *args, **kwargs)
+
+    step.__signature__ = inspect.signature(kind)  # type: ignore[attr-defined]
+    return step

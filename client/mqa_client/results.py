@@ -70,6 +70,8 @@ class Limits:
     max_split_kv: int
     max_k: int
     max_context: int
+    max_streams: int
+    lane_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,3 +118,19 @@ class CacheInfo:
     block_format_version: int
     """Keep this with exported blocks that you store, and give it back to `import_blocks`."""
     blocks_per_transfer: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallShape:
+    """What a kernel is compiled for, beside its cache. Give dtypes, or their names."""
+
+    heads: int
+    q_dtype: object = "bfloat16"
+    """ "uint8" stands for FP4."""
+    tokens_dtype: object = "bfloat16"
+    weights_dtype: object = None
+    """Index caches only. The default is float32."""
+    q_scales: bool = False
+    sinks: bool = False
+    softcap: bool = False
+    alibi: bool = False

@@ -1,8 +1,10 @@
 """`mqa-server serve`"""
 
 import logging
+import os
 import signal
 import threading
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +12,7 @@ import typer
 from mqa_kernels import InvalidArgument
 from mqa_server.cli.common import DeviceOption, exit_on
 from mqa_server.config import Config
+from mqa_server.errors import LimitExceeded
 from mqa_server.server import Server
 
 log = logging.getLogger("mqa_server")
@@ -55,12 +58,34 @@ def serve(
     max_queue: Annotated[
         int, _option("MQA_MAX_QUEUE", "Calls that may wait for the device.")
     ] = Config.max_queue,
+    max_streams: Annotated[
+        int, _option("MQA_MAX_STREAMS", "Open streams and lanes.")
+    ] = Config.max_streams,
+    lane_dir: Annotated[
+        Path | None,
+        _option("MQA_LANE_DIR", "Offer same-node lanes, with their socket in this folder."),
+    ] = None,
+    lane_bytes: Annotated[
+        int, _option("MQA_LANE_BYTES", "Shared memory for each lane.")
+    ] = Config.lane_bytes,
+    tuning_table: Annotated[
+        Path | None, _option("MQA_TUNING_TABLE", "A table from `tune`.")
+    ] = None,
+    config_file: Annotated[
+        Path | None, _option("MQA_CONFIG_FILE", "Caches to create and warm before serving.")
+    ] = None,
+    cpus: Annotated[
+        list[int] | None,
+        typer.Option("--cpu", envvar="MQA_CPU", help="Run only on this CPU. Repeatable."),
+    ] = None,
 ) -> None:
     """Serve until SIGINT or SIGTERM."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # gRPC reports a port in use as a RuntimeError.
-    with exit_on(InvalidArgument, OSError, RuntimeError):
-        server = Server(Config(**context.params))
+    with exit_on(InvalidArgument, LimitExceeded, OSError, RuntimeError):
+        if cpus:
+            os.sched_setaffinity(0, cpus)  # Threads started later inherit it.
+        server = Server(Config(**{k: v for k, v in context.params.items() if k != "cpus"}))
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())

@@ -1,1 +1,1 @@
-"""Each operation checks a request in full, on the host, and returns a job and a reply to fill."""
+"""Each operation checks a request in full, on the host, and returns what the device must do."""

@@ -10,10 +10,9 @@ from mqa_client.wire import service_pb2 as pb
 from mqa_kernels import IndexLayout, InvalidArgument, reorder_blocks
 from mqa_kernels.checks import Shape, check_choice, check_range, check_unique, host_indices
 from mqa_server.fields import array_field, blocks_field, optional_field
-from mqa_server.operations.common import Host
+from mqa_server.operations.common import Host, Job
 from mqa_server.registry import Cache
 from mqa_server.specs import IndexSpec, is_shuffled
-from mqa_server.worker import Job
 
 BLOCK_FORMAT_VERSION = 1
 _TRANSFER_BYTES = 16 << 20

@@ -1,28 +1,41 @@
 """The parts that the operations' requests share."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.enums import decode_enum, encode_enum
+from mqa_client.wire.steps import KernelRequest, layer_tensors
 from mqa_kernels import (
+    MAX_CONTEXT,
     AttentionKernel,
-    Backend,
     Device,
     IndexCache,
     InvalidArgument,
     KVCache,
     Rows,
-    Schedule,
 )
+from mqa_kernels.buckets import Plan
 from mqa_kernels.checks import check_int, check_shape
 from mqa_kernels.schedule import check_split
 from mqa_server.errors import check_limit
-from mqa_server.fields import array_field, blocks_field, optional_field, tensor_field
+from mqa_server.fields import (
+    array_field,
+    blocks_field,
+    meta_tensor,
+    optional_field,
+    required,
+    tensor_field,
+)
+from mqa_server.operations.prepared import Prepared, Step
 from mqa_server.registry import Registry
 from mqa_server.specs import IndexSpec, Spec, parse_spec
+from mqa_server.tuning import TuningTable
+
+P = TypeVar("P")
 
 MAX_TABLE_ENTRIES = 2**26
 
@@ -35,15 +48,26 @@ class Host:
     registry: Registry
     limits: pb.Limits
     decode_kernel: AttentionKernel
+    tuning: TuningTable
 
-    def check_reply(self, size: int) -> None:
+    def check_reply(self, size: int) -> int:
         check_limit(
             "the reply's size in bytes", size, "max_reply_bytes", self.limits.max_reply_bytes
         )
+        return size
 
     def check_scratch(self, size: int) -> None:
         limit = self.limits.max_scratch_bytes
         check_limit("the call's working memory in bytes", size, "max_scratch_bytes", limit)
+
+
+class Job(NamedTuple):
+    """A checked transfer, ready for the device."""
+
+    run: Callable[..., dict[str, torch.Tensor] | None]
+    """Takes the inputs, on the device. Returns tensors by the name of their field in the reply."""
+    inputs: Sequence[torch.Tensor]
+    handle: pb.CacheHandle
 
 
 class Source(NamedTuple):
@@ -82,16 +106,58 @@ def parse_execution(execution: pb.Execution) -> dict[str, Any]:
     return {"split_kv": split_kv, "schedule": schedule, "backend": backend}
 
 
-def execution_message(split_kv: int, schedule: Schedule, backend: Backend) -> pb.Execution:
+def execution_message(plan: Plan) -> pb.Execution:
     return pb.Execution(
-        split_kv=split_kv,
-        schedule=encode_enum("schedule", pb.Schedule, schedule),
-        backend=encode_enum("backend", pb.Backend, backend),
+        split_kv=plan.split_kv,
+        schedule=encode_enum("schedule", pb.Schedule, plan.schedule),
+        backend=encode_enum("backend", pb.Backend, plan.backend),
     )
 
 
-def parse_rows(host: Host, batch: pb.Batch, q: torch.Tensor, source: Source) -> Rows:
-    check_shape("q", q.shape, ("rows", "heads", "head_dim"))
+class KernelCall:
+    """What the requests of all three kernels share, checked."""
+
+    def __init__(self, host: Host, request: KernelRequest, step: Step) -> None:
+        self._execution = parse_execution(request.execution)
+        self._host, self._request, self._step = host, request, step
+        self.source = parse_source(host, request.cache)
+        self.tensors = {name: meta_tensor(name, x) for name, x in layer_tensors(request).items()}
+        q = required(self.tensors, "q")
+        check_shape("q", q.shape, ("rows", "heads", "head_dim"))
+        self.heads = q.shape[1]
+        self._rows_key = (len(q), self.source.contiguous_keys)
+        self.rows = step.remember(
+            "rows", self._rows_key, lambda: _parse_rows(host, step.batch, q, self.source)
+        )
+
+    def plan(self, operation: str, make: Callable[..., P], **options: Any) -> P:
+        """The step's plan for these options. The request's split wins, then the table's."""
+        source, options = self.source, options | self._execution | {"heads": self.heads}
+
+        def work_out() -> P:
+            if options["split_kv"] is None and options["schedule"] is None:
+                rows = self.rows.windowed(options.get("window") or MAX_CONTEXT)
+                longest = int((rows.ends - rows.starts).max(initial=0))
+                options.update(
+                    self._host.tuning.choose(operation, source.spec, self.heads, len(rows), longest)
+                )
+            return make(self.rows, device=self._host.device, **options)
+
+        key = (operation, self._rows_key, source.spec, source.cache.num_blocks, *options.values())
+        return self._step.remember("plan", key, work_out)
+
+    def prepared(self, **fields: Any) -> Prepared:
+        resident = self.source.handle is not None
+        return Prepared(
+            options=self._request.SerializeToString() if resident else b"",
+            inline_cache=None if resident else self.source.cache,
+            tensors=self.tensors,
+            slots=None,
+            **fields,
+        )
+
+
+def _parse_rows(host: Host, batch: pb.Batch, q: torch.Tensor, source: Source) -> Rows:
     check_limit("the number of rows in q", len(q), "max_rows", host.limits.max_rows)
     given = {field.name: array_field(batch, field.name) for field, _ in batch.ListFields()}
     for name, array in given.items():

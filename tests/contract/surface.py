@@ -80,7 +80,9 @@ def command_line():
 
 
 def metric_names():
-    for metric in vars(Metrics(CollectorRegistry())).values():
+    for name, metric in vars(Metrics(CollectorRegistry())).items():
+        if name.startswith("_"):
+            continue
         family = metric.describe()[0]
         yield f"{family.type} {family.name} {list(metric._labelnames)}"
 

@@ -1,7 +1,13 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from urllib.request import ProxyHandler, build_opener
 
 import torch
 from prometheus_client.parser import text_string_to_metric_families
+
+from mqa_kernels.indexer import torch_backend
 
 
 def metric(server, name, **labels):
@@ -24,3 +30,24 @@ def keys_with_logits(*logits):
     keys = torch.zeros(len(logits), 128)
     keys[:, 0] = torch.tensor(logits)
     return keys
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@contextmanager
+def busy_device(monkeypatch, cache):
+    """Holds the device inside a kernel. Yields a pool of threads for other calls."""
+    entered, release = threading.Event(), threading.Event()
+    monkeypatch.setattr(torch_backend, "logits", lambda *_: (entered.set(), release.wait(20)))
+    with ThreadPoolExecutor(4) as pool:
+        pool.submit(cache.logits, **index_call())
+        assert entered.wait(20)
+        try:
+            yield pool
+        finally:
+            release.set()

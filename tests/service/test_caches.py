@@ -197,8 +197,8 @@ def test_a_cache_is_freed_after_a_call_on_it_failed(client, monkeypatch):
         pools.append(weakref.ref(cache.values))
         raise torch.OutOfMemoryError("out of memory")
 
-    monkeypatch.setattr("mqa_server.operations.writes.write_index_keys", fail)
     cache = create(client, "index")
+    monkeypatch.setattr("mqa_server.operations.writes.write_index_keys", fail)
     gc.disable()
     try:
         with pytest.raises(ResourceExhausted):

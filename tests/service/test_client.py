@@ -36,7 +36,8 @@ def test_the_async_client_makes_concurrent_calls(server):
 
 
 @pytest.mark.parametrize(
-    "name", ["Client", "IndexCache", "KVCache", "InlineIndexCache", "InlineKVCache"]
+    "name",
+    ["Client", "IndexCache", "KVCache", "InlineIndexCache", "InlineKVCache", "IndexStep", "KVStep"],
 )
 def test_both_clients_have_the_same_methods(name):
     def methods(kind):
@@ -78,7 +79,7 @@ def test_timeouts_and_closing(server):
 
 def test_a_newer_servers_back_end_does_not_fail_the_call(client, monkeypatch):
     monkeypatch.setattr(
-        "mqa_server.operations.indexer.execution_message", lambda *_: pb.Execution(backend=9)
+        "mqa_server.operations.indexer.execution_message", lambda _: pb.Execution(backend=9)
     )
     cache = client.create_index_cache("index", layers=1, num_blocks=2)
     assert cache.logits(**index_call()).backend == "unknown_9"

@@ -1,14 +1,10 @@
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from mqa_client import Client, DeadlineExceeded, ResourceExhausted, StaleHandle
-from mqa_kernels.indexer import torch_backend
-from tests.service.support import index_call, keys_with_logits, metric
+from tests.service.support import busy_device, index_call, keys_with_logits, metric, wait_until
 
 
 @pytest.fixture
@@ -17,27 +13,6 @@ def small(serve):
     server = serve(**limits, max_rows=4, max_queue=2, max_caches=2, max_cache_bytes=10**6)
     with server, Client(server.address) as client:
         yield server, client, client.create_index_cache("index", layers=1, num_blocks=9)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-@contextmanager
-def busy_device(monkeypatch, cache):
-    """Holds the worker inside a kernel. Yields a pool of threads for other calls."""
-    entered, release = threading.Event(), threading.Event()
-    monkeypatch.setattr(torch_backend, "logits", lambda *_: (entered.set(), release.wait(20)))
-    with ThreadPoolExecutor(4) as pool:
-        pool.submit(cache.logits, **index_call())
-        assert entered.wait(20)
-        try:
-            yield pool
-        finally:
-            release.set()
 
 
 def test_each_limit_is_refused_by_name_without_the_device(small, monkeypatch):

@@ -39,8 +39,8 @@ def attend(
     *,
     layer: int | None = None,
     q: TensorLike,
-    block_tables: TensorLike,
-    context_lens: TensorLike,
+    block_tables: TensorLike | None = None,
+    context_lens: TensorLike | None = None,
     cu_seqlens_q: TensorLike | None = None,
     keys: TensorLike | None = None,
     values: TensorLike | None = None,
@@ -63,7 +63,7 @@ def attend(
     """Causal attention of `q` `[rows, heads, head_dim]`, after writing any `keys` and `values`.
 
     Args:
-        context_lens: `[batch]`, counting the new tokens.
+        block_tables, context_lens: needed except in a step. Lengths count the new tokens.
         cu_seqlens_q: `[batch + 1]`, if the sequences do not all have the same number of rows.
         window: a row sees only this many keys, its own among them.
         softmax_scale: the default is `head_dim ** -0.5`.

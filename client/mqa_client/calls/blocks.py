@@ -1,13 +1,15 @@
 """Calls that every cache on the server has, whatever its kind."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from mqa_client.calling import Call, Rpc
-from mqa_client.calls.common import check_flavour
+from mqa_client.calls.common import call_shapes, check_flavour
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Resident
 from mqa_client.messages import build
-from mqa_client.results import IndexCacheSpec, IndexLayout
+from mqa_client.results import CallShape, IndexCacheSpec, IndexLayout
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import Array, TensorLike, as_array, decode_tensor
 
@@ -15,6 +17,13 @@ from mqa_client.wire.tensors import Array, TensorLike, as_array, decode_tensor
 def delete(self: Resident, *, timeout: float | None = None) -> Call[None]:
     """Frees the cache."""
     yield Rpc(pb.DeleteCacheRequest(handle=self._handle), timeout)
+
+
+def warm(
+    self: Resident, shapes: Iterable[CallShape], *, timeout: float | None = None
+) -> Call[None]:
+    """Compiles the kernels that calls of these shapes will need."""
+    yield Rpc(pb.WarmCacheRequest(handle=self._handle, shapes=call_shapes(shapes)), timeout)
 
 
 def import_blocks(

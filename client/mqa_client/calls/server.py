@@ -1,13 +1,15 @@
 """Calls about the server and its set of caches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from mqa_client.calling import Call, Connected, Connection, Rpc
+from mqa_client.calls.common import call_shapes, dtype_name
 from mqa_client.errors import InvalidArgument
 from mqa_client.messages import build, parse, parse_cache_info
 from mqa_client.results import (
     CacheInfo,
+    CallShape,
     IndexCacheSpec,
     IndexFormat,
     IndexLayout,
@@ -61,6 +63,7 @@ class Opener(Generic[Index, KV]):
         format: IndexFormat = "fp8_e4m3fn",
         layout: IndexLayout = "plain",
         key_scales: KeyScales = "pow2",
+        warm: Iterable[CallShape] = (),
         timeout: float | None = None,
     ) -> Call[Index]:
         """Allocates a key cache for the indexer, with `num_blocks` zeroed blocks in each layer."""
@@ -72,7 +75,9 @@ class Opener(Generic[Index, KV]):
             block_size=block_size,
             key_scales=key_scales,
         )
-        created = yield from _create(name, pb.CacheSpec(index=index), layers, num_blocks, timeout)
+        created = yield from _create(
+            name, pb.CacheSpec(index=index), layers, num_blocks, warm, timeout
+        )
         return self._index_cache(client._connection, created)
 
     def create_kv_cache(
@@ -88,6 +93,7 @@ class Opener(Generic[Index, KV]):
         dtype: object = "bfloat16",
         layout: KVLayout = "plain",
         token_scales: bool = False,
+        warm: Iterable[CallShape] = (),
         timeout: float | None = None,
     ) -> Call[KV]:
         """Allocates a cache for attention, with `num_blocks` zeroed blocks in each layer.
@@ -106,7 +112,7 @@ class Opener(Generic[Index, KV]):
             block_size=block_size,
             token_scales=token_scales,
         )
-        created = yield from _create(name, pb.CacheSpec(kv=kv), layers, num_blocks, timeout)
+        created = yield from _create(name, pb.CacheSpec(kv=kv), layers, num_blocks, warm, timeout)
         return self._kv_cache(client._connection, created)
 
     def index_cache(
@@ -123,7 +129,7 @@ class Opener(Generic[Index, KV]):
 
 
 def _kv_dtype(dtype: object) -> str:
-    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").replace("float8_", "fp8_")
+    name = dtype_name(dtype)
     allowed = ("bfloat16", "float16", "fp8_e4m3fn", "fp8_e4m3fnuz")
     if name not in allowed:
         raise InvalidArgument(f"dtype is {dtype!r}; it must be one of {', '.join(allowed)}")
@@ -131,11 +137,17 @@ def _kv_dtype(dtype: object) -> str:
 
 
 def _create(
-    name: str, spec: pb.CacheSpec, layers: int, num_blocks: int, timeout: float | None
+    name: str,
+    spec: pb.CacheSpec,
+    layers: int,
+    num_blocks: int,
+    warm: Iterable[CallShape],
+    timeout: float | None,
 ) -> Call[CacheInfo]:
     request = build(
         pb.CreateCacheRequest, name=name, spec=spec, layers=layers, num_blocks=num_blocks
     )
+    request.warm.extend(call_shapes(warm))
     return parse_cache_info((yield Rpc(request, timeout)).cache)
 
 

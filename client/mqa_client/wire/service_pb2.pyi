@@ -97,17 +97,35 @@ SCHEDULE_LEGACY: Schedule
 SCHEDULE_BALANCED: Schedule
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data")
+    __slots__ = ("dtype", "shape", "data", "region")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
     dtype: Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
-    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    region: Region
+    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., region: _Optional[_Union[Region, _Mapping]] = ...) -> None: ...
+
+class Region(_message.Message):
+    __slots__ = ("offset", "size")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    size: int
+    def __init__(self, offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Fence(_message.Message):
+    __slots__ = ("id", "abandoned")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ABANDONED_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    abandoned: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., abandoned: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_request_bytes", "max_reply_bytes", "max_rows", "max_cache_bytes", "max_caches", "max_scratch_bytes", "max_queue", "max_split_kv", "max_k", "max_context")
+    __slots__ = ("max_request_bytes", "max_reply_bytes", "max_rows", "max_cache_bytes", "max_caches", "max_scratch_bytes", "max_queue", "max_split_kv", "max_k", "max_context", "max_streams", "lane_bytes")
     MAX_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +136,8 @@ class Limits(_message.Message):
     MAX_SPLIT_KV_FIELD_NUMBER: _ClassVar[int]
     MAX_K_FIELD_NUMBER: _ClassVar[int]
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    MAX_STREAMS_FIELD_NUMBER: _ClassVar[int]
+    LANE_BYTES_FIELD_NUMBER: _ClassVar[int]
     max_request_bytes: int
     max_reply_bytes: int
     max_rows: int
@@ -128,7 +148,9 @@ class Limits(_message.Message):
     max_split_kv: int
     max_k: int
     max_context: int
-    def __init__(self, max_request_bytes: _Optional[int] = ..., max_reply_bytes: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_cache_bytes: _Optional[int] = ..., max_caches: _Optional[int] = ..., max_scratch_bytes: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_split_kv: _Optional[int] = ..., max_k: _Optional[int] = ..., max_context: _Optional[int] = ...) -> None: ...
+    max_streams: int
+    lane_bytes: int
+    def __init__(self, max_request_bytes: _Optional[int] = ..., max_reply_bytes: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_cache_bytes: _Optional[int] = ..., max_caches: _Optional[int] = ..., max_scratch_bytes: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_split_kv: _Optional[int] = ..., max_k: _Optional[int] = ..., max_context: _Optional[int] = ..., max_streams: _Optional[int] = ..., lane_bytes: _Optional[int] = ...) -> None: ...
 
 class GetServerInfoRequest(_message.Message):
     __slots__ = ()
@@ -256,17 +278,51 @@ class CacheSource(_message.Message):
     contiguous: ContiguousKeys
     def __init__(self, resident: _Optional[_Union[CacheLayer, _Mapping]] = ..., inline: _Optional[_Union[InlineCache, _Mapping]] = ..., contiguous: _Optional[_Union[ContiguousKeys, _Mapping]] = ...) -> None: ...
 
+class CallShape(_message.Message):
+    __slots__ = ("heads", "q_dtype", "tokens_dtype", "weights_dtype", "q_scales", "sinks", "softcap", "alibi")
+    HEADS_FIELD_NUMBER: _ClassVar[int]
+    Q_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    Q_SCALES_FIELD_NUMBER: _ClassVar[int]
+    SINKS_FIELD_NUMBER: _ClassVar[int]
+    SOFTCAP_FIELD_NUMBER: _ClassVar[int]
+    ALIBI_FIELD_NUMBER: _ClassVar[int]
+    heads: int
+    q_dtype: Dtype
+    tokens_dtype: Dtype
+    weights_dtype: Dtype
+    q_scales: bool
+    sinks: bool
+    softcap: bool
+    alibi: bool
+    def __init__(self, heads: _Optional[int] = ..., q_dtype: _Optional[_Union[Dtype, str]] = ..., tokens_dtype: _Optional[_Union[Dtype, str]] = ..., weights_dtype: _Optional[_Union[Dtype, str]] = ..., q_scales: bool = ..., sinks: bool = ..., softcap: bool = ..., alibi: bool = ...) -> None: ...
+
 class CreateCacheRequest(_message.Message):
-    __slots__ = ("name", "spec", "layers", "num_blocks")
+    __slots__ = ("name", "spec", "layers", "num_blocks", "warm")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    WARM_FIELD_NUMBER: _ClassVar[int]
     name: str
     spec: CacheSpec
     layers: int
     num_blocks: int
-    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., layers: _Optional[int] = ..., num_blocks: _Optional[int] = ...) -> None: ...
+    warm: _containers.RepeatedCompositeFieldContainer[CallShape]
+    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., layers: _Optional[int] = ..., num_blocks: _Optional[int] = ..., warm: _Optional[_Iterable[_Union[CallShape, _Mapping]]] = ...) -> None: ...
+
+class WarmCacheRequest(_message.Message):
+    __slots__ = ("handle", "shapes")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    SHAPES_FIELD_NUMBER: _ClassVar[int]
+    handle: CacheHandle
+    shapes: _containers.RepeatedCompositeFieldContainer[CallShape]
+    def __init__(self, handle: _Optional[_Union[CacheHandle, _Mapping]] = ..., shapes: _Optional[_Iterable[_Union[CallShape, _Mapping]]] = ...) -> None: ...
+
+class WarmCacheResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class CreateCacheResponse(_message.Message):
     __slots__ = ("cache",)
@@ -331,16 +387,18 @@ class Timings(_message.Message):
     def __init__(self, validate: _Optional[float] = ..., queue: _Optional[float] = ..., copy_in: _Optional[float] = ..., kernel: _Optional[float] = ..., copy_out: _Optional[float] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("cache", "tokens", "k_descale", "v_descale")
+    __slots__ = ("cache", "tokens", "k_descale", "v_descale", "fence")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     K_DESCALE_FIELD_NUMBER: _ClassVar[int]
     V_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
     cache: CacheLayer
     tokens: NewTokens
     k_descale: float
     v_descale: float
-    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., tokens: _Optional[_Union[NewTokens, _Mapping]] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ...) -> None: ...
+    fence: Fence
+    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., tokens: _Optional[_Union[NewTokens, _Mapping]] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
 
 class WriteResponse(_message.Message):
     __slots__ = ("timings",)
@@ -349,18 +407,20 @@ class WriteResponse(_message.Message):
     def __init__(self, timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
 class ImportBlocksRequest(_message.Message):
-    __slots__ = ("cache", "block_ids", "blocks", "layout", "block_format_version")
+    __slots__ = ("cache", "block_ids", "blocks", "layout", "block_format_version", "fence")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
     cache: CacheLayer
     block_ids: Tensor
     blocks: Tensor
     layout: Layout
     block_format_version: int
-    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., blocks: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ..., block_format_version: _Optional[int] = ...) -> None: ...
+    fence: Fence
+    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., blocks: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ..., block_format_version: _Optional[int] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
 
 class ImportBlocksResponse(_message.Message):
     __slots__ = ("timings",)
@@ -387,16 +447,18 @@ class ExportBlocksResponse(_message.Message):
     def __init__(self, blocks: _Optional[_Union[Tensor, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
 class CopyBlocksRequest(_message.Message):
-    __slots__ = ("handle", "layer", "source_ids", "target_ids")
+    __slots__ = ("handle", "layer", "source_ids", "target_ids", "fence")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     SOURCE_IDS_FIELD_NUMBER: _ClassVar[int]
     TARGET_IDS_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
     handle: CacheHandle
     layer: int
     source_ids: Tensor
     target_ids: Tensor
-    def __init__(self, handle: _Optional[_Union[CacheHandle, _Mapping]] = ..., layer: _Optional[int] = ..., source_ids: _Optional[_Union[Tensor, _Mapping]] = ..., target_ids: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    fence: Fence
+    def __init__(self, handle: _Optional[_Union[CacheHandle, _Mapping]] = ..., layer: _Optional[int] = ..., source_ids: _Optional[_Union[Tensor, _Mapping]] = ..., target_ids: _Optional[_Union[Tensor, _Mapping]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
 
 class CopyBlocksResponse(_message.Message):
     __slots__ = ("timings",)
@@ -441,20 +503,22 @@ class IndexQueries(_message.Message):
     def __init__(self, q: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., q_scales: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class LogitsRequest(_message.Message):
-    __slots__ = ("cache", "queries", "batch", "execution", "append", "width")
+    __slots__ = ("cache", "queries", "batch", "execution", "append", "width", "fence")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
     APPEND_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
     cache: CacheSource
     queries: IndexQueries
     batch: Batch
     execution: Execution
     append: NewTokens
     width: int
-    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., queries: _Optional[_Union[IndexQueries, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., width: _Optional[int] = ...) -> None: ...
+    fence: Fence
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., queries: _Optional[_Union[IndexQueries, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., width: _Optional[int] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
 
 class LogitsResponse(_message.Message):
     __slots__ = ("logits", "execution", "timings")
@@ -467,7 +531,7 @@ class LogitsResponse(_message.Message):
     def __init__(self, logits: _Optional[_Union[Tensor, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
 class SelectRequest(_message.Message):
-    __slots__ = ("cache", "queries", "batch", "execution", "append", "k", "return_scores", "return_slots")
+    __slots__ = ("cache", "queries", "batch", "execution", "append", "k", "return_scores", "return_slots", "fence")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -476,6 +540,7 @@ class SelectRequest(_message.Message):
     K_FIELD_NUMBER: _ClassVar[int]
     RETURN_SCORES_FIELD_NUMBER: _ClassVar[int]
     RETURN_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
     cache: CacheSource
     queries: IndexQueries
     batch: Batch
@@ -484,7 +549,8 @@ class SelectRequest(_message.Message):
     k: int
     return_scores: bool
     return_slots: bool
-    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., queries: _Optional[_Union[IndexQueries, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., k: _Optional[int] = ..., return_scores: bool = ..., return_slots: bool = ...) -> None: ...
+    fence: Fence
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., queries: _Optional[_Union[IndexQueries, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., k: _Optional[int] = ..., return_scores: bool = ..., return_slots: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
 
 class SelectResponse(_message.Message):
     __slots__ = ("indices", "scores", "slots", "nan_count", "execution", "timings")
@@ -503,7 +569,7 @@ class SelectResponse(_message.Message):
     def __init__(self, indices: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ..., nan_count: _Optional[int] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
 class AttendRequest(_message.Message):
-    __slots__ = ("cache", "q", "batch", "execution", "append", "kernel", "window", "softmax_scale", "softcap", "sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale", "return_lse")
+    __slots__ = ("cache", "q", "batch", "execution", "append", "kernel", "window", "softmax_scale", "softcap", "sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale", "return_lse", "fence")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     Q_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -519,6 +585,7 @@ class AttendRequest(_message.Message):
     K_DESCALE_FIELD_NUMBER: _ClassVar[int]
     V_DESCALE_FIELD_NUMBER: _ClassVar[int]
     RETURN_LSE_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
     cache: CacheSource
     q: Tensor
     batch: Batch
@@ -534,7 +601,8 @@ class AttendRequest(_message.Message):
     k_descale: float
     v_descale: float
     return_lse: bool
-    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., window: _Optional[int] = ..., softmax_scale: _Optional[float] = ..., softcap: _Optional[float] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., alibi_slopes: _Optional[_Union[Tensor, _Mapping]] = ..., q_descale: _Optional[float] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ..., return_lse: bool = ...) -> None: ...
+    fence: Fence
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., window: _Optional[int] = ..., softmax_scale: _Optional[float] = ..., softcap: _Optional[float] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., alibi_slopes: _Optional[_Union[Tensor, _Mapping]] = ..., q_descale: _Optional[float] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ..., return_lse: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
 
 class AttendResponse(_message.Message):
     __slots__ = ("output", "lse", "kernel", "execution", "timings")
@@ -549,3 +617,61 @@ class AttendResponse(_message.Message):
     execution: Execution
     timings: Timings
     def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("batch", "slots")
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    batch: Batch
+    slots: Tensor
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class RunStepsRequest(_message.Message):
+    __slots__ = ("step", "open", "timeout", "logits", "select", "attend")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    SELECT_FIELD_NUMBER: _ClassVar[int]
+    ATTEND_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    open: Step
+    timeout: float
+    logits: LogitsRequest
+    select: SelectRequest
+    attend: AttendRequest
+    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+
+class RunStepsResponse(_message.Message):
+    __slots__ = ("failure", "logits", "select", "attend")
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    SELECT_FIELD_NUMBER: _ClassVar[int]
+    ATTEND_FIELD_NUMBER: _ClassVar[int]
+    failure: Failure
+    logits: LogitsResponse
+    select: SelectResponse
+    attend: AttendResponse
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ...) -> None: ...
+
+class OpenLaneRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OpenLaneResponse(_message.Message):
+    __slots__ = ("socket", "token", "size")
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    socket: str
+    token: bytes
+    size: int
+    def __init__(self, socket: _Optional[str] = ..., token: _Optional[bytes] = ..., size: _Optional[int] = ...) -> None: ...

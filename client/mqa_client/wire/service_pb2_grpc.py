@@ -54,6 +54,11 @@ class MqaServiceStub(object):
                 request_serializer=mqa__client_dot_wire_dot_service__pb2.CreateCacheRequest.SerializeToString,
                 response_deserializer=mqa__client_dot_wire_dot_service__pb2.CreateCacheResponse.FromString,
                 _registered_method=True)
+        self.WarmCache = channel.unary_unary(
+                '/mqa.v1.MqaService/WarmCache',
+                request_serializer=mqa__client_dot_wire_dot_service__pb2.WarmCacheRequest.SerializeToString,
+                response_deserializer=mqa__client_dot_wire_dot_service__pb2.WarmCacheResponse.FromString,
+                _registered_method=True)
         self.GetCache = channel.unary_unary(
                 '/mqa.v1.MqaService/GetCache',
                 request_serializer=mqa__client_dot_wire_dot_service__pb2.GetCacheRequest.SerializeToString,
@@ -104,6 +109,16 @@ class MqaServiceStub(object):
                 request_serializer=mqa__client_dot_wire_dot_service__pb2.AttendRequest.SerializeToString,
                 response_deserializer=mqa__client_dot_wire_dot_service__pb2.AttendResponse.FromString,
                 _registered_method=True)
+        self.RunSteps = channel.stream_stream(
+                '/mqa.v1.MqaService/RunSteps',
+                request_serializer=mqa__client_dot_wire_dot_service__pb2.RunStepsRequest.SerializeToString,
+                response_deserializer=mqa__client_dot_wire_dot_service__pb2.RunStepsResponse.FromString,
+                _registered_method=True)
+        self.OpenLane = channel.unary_unary(
+                '/mqa.v1.MqaService/OpenLane',
+                request_serializer=mqa__client_dot_wire_dot_service__pb2.OpenLaneRequest.SerializeToString,
+                response_deserializer=mqa__client_dot_wire_dot_service__pb2.OpenLaneResponse.FromString,
+                _registered_method=True)
 
 
 class MqaServiceServicer(object):
@@ -128,6 +143,13 @@ class MqaServiceServicer(object):
 
     def CreateCache(self, request, context):
         """Allocates a cache, filled with zeros.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WarmCache(self, request, context):
+        """Compiles the kernels that calls of some shapes will need. Changes nothing in the cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -203,6 +225,21 @@ class MqaServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RunSteps(self, request_iterator, context):
+        """Runs the layers of steps, whose batches are sent and planned once. Each request gets one
+        response, in order. An error fails its call alone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenLane(self, request, context):
+        """Offers a client on the same node a faster way to send the messages of RunSteps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MqaServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -215,6 +252,11 @@ def add_MqaServiceServicer_to_server(servicer, server):
                     servicer.CreateCache,
                     request_deserializer=mqa__client_dot_wire_dot_service__pb2.CreateCacheRequest.FromString,
                     response_serializer=mqa__client_dot_wire_dot_service__pb2.CreateCacheResponse.SerializeToString,
+            ),
+            'WarmCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.WarmCache,
+                    request_deserializer=mqa__client_dot_wire_dot_service__pb2.WarmCacheRequest.FromString,
+                    response_serializer=mqa__client_dot_wire_dot_service__pb2.WarmCacheResponse.SerializeToString,
             ),
             'GetCache': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCache,
@@ -265,6 +307,16 @@ def add_MqaServiceServicer_to_server(servicer, server):
                     servicer.Attend,
                     request_deserializer=mqa__client_dot_wire_dot_service__pb2.AttendRequest.FromString,
                     response_serializer=mqa__client_dot_wire_dot_service__pb2.AttendResponse.SerializeToString,
+            ),
+            'RunSteps': grpc.stream_stream_rpc_method_handler(
+                    servicer.RunSteps,
+                    request_deserializer=mqa__client_dot_wire_dot_service__pb2.RunStepsRequest.FromString,
+                    response_serializer=mqa__client_dot_wire_dot_service__pb2.RunStepsResponse.SerializeToString,
+            ),
+            'OpenLane': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenLane,
+                    request_deserializer=mqa__client_dot_wire_dot_service__pb2.OpenLaneRequest.FromString,
+                    response_serializer=mqa__client_dot_wire_dot_service__pb2.OpenLaneResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -331,6 +383,33 @@ class MqaService(object):
             '/mqa.v1.MqaService/CreateCache',
             mqa__client_dot_wire_dot_service__pb2.CreateCacheRequest.SerializeToString,
             mqa__client_dot_wire_dot_service__pb2.CreateCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WarmCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mqa.v1.MqaService/WarmCache',
+            mqa__client_dot_wire_dot_service__pb2.WarmCacheRequest.SerializeToString,
+            mqa__client_dot_wire_dot_service__pb2.WarmCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -601,6 +680,60 @@ class MqaService(object):
             '/mqa.v1.MqaService/Attend',
             mqa__client_dot_wire_dot_service__pb2.AttendRequest.SerializeToString,
             mqa__client_dot_wire_dot_service__pb2.AttendResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunSteps(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/mqa.v1.MqaService/RunSteps',
+            mqa__client_dot_wire_dot_service__pb2.RunStepsRequest.SerializeToString,
+            mqa__client_dot_wire_dot_service__pb2.RunStepsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenLane(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mqa.v1.MqaService/OpenLane',
+            mqa__client_dot_wire_dot_service__pb2.OpenLaneRequest.SerializeToString,
+            mqa__client_dot_wire_dot_service__pb2.OpenLaneResponse.FromString,
             options,
             channel_credentials,
             insecure,

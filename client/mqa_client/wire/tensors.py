@@ -35,10 +35,15 @@ DTYPES: dict[pb.Dtype, np.dtype[Any]] = {
 }
 CODES = {dtype.name: code for code, dtype in DTYPES.items()}
 """By the name that NumPy and torch both use."""
+# A dtype's name is slow to get.
+_CODES_BY_DTYPE = {dtype: code for code, dtype in DTYPES.items()}
+code_of = _CODES_BY_DTYPE.__getitem__
 
 
 def as_array(field: str, value: TensorLike) -> Array:
     """A host array of a type that the wire has. float64, NumPy's default, becomes float32."""
+    if type(value) is np.ndarray and value.dtype in _CODES_BY_DTYPE:
+        return value
     # A caller who holds a torch tensor has imported torch. We never do.
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
@@ -58,7 +63,7 @@ def as_array(field: str, value: TensorLike) -> Array:
 
 
 def fill_tensor(tensor: pb.Tensor, array: Array) -> None:
-    tensor.dtype, tensor.data = CODES[array.dtype.name], array.tobytes()
+    tensor.dtype, tensor.data = code_of(array.dtype), array.tobytes()
     tensor.shape[:] = array.shape
 
 
@@ -68,19 +73,28 @@ def encode_tensor(field: str, value: TensorLike) -> pb.Tensor:
     return tensor
 
 
-def decode_tensor(field: str, tensor: pb.Tensor) -> Array:
-    """A read-only view of the message's bytes."""
+def check_header(field: str, tensor: pb.Tensor) -> None:
     if tensor.dtype not in DTYPES:
         raise WireError(f"{field}.dtype is {tensor.dtype}; it must be a Dtype other than 0")
     if len(tensor.shape) > MAX_RANK:
         raise WireError(f"{field}.shape has {len(tensor.shape)} sizes; the limit is {MAX_RANK}")
-    shape, dtype, data = list(tensor.shape), DTYPES[tensor.dtype], tensor.data
+    shape = list(tensor.shape)
     # Beside a 0, other sizes need no data. They must not overflow a stride either.
     if min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) > MAX_SIZE:
         raise WireError(
             f"{field}.shape is {shape}; sizes must be 0 or more, with a product up to {MAX_SIZE}"
         )
-    needed = math.prod(shape) * dtype.itemsize
-    if len(data) != needed:
-        raise WireError(f"{field}.data has {len(data)} bytes; {dtype} {shape} needs {needed}")
-    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def check_size(field: str, tensor: pb.Tensor, size: int) -> None:
+    shape, dtype = list(tensor.shape), DTYPES[tensor.dtype]
+    if size != (needed := math.prod(shape) * dtype.itemsize):
+        raise WireError(f"{field}.data has {size} bytes; {dtype} {shape} needs {needed}")
+
+
+def decode_tensor(field: str, tensor: pb.Tensor) -> Array:
+    """A read-only view of the message's bytes."""
+    check_header(field, tensor)
+    data = tensor.data
+    check_size(field, tensor, len(data))
+    return np.frombuffer(data, DTYPES[tensor.dtype]).reshape(tensor.shape[:])

@@ -1,0 +1,90 @@
+"""The transport of `AsyncClient`."""
+
+import asyncio
+import mmap
+import socket
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from mqa_client.errors import Unavailable
+from mqa_client.transport.base import Link, Transport, checked, enter_lane, link_errors
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.steps import FRAME_HEADER, frame
+
+
+class _Stream(Link):
+    def __init__(self, run_steps: Any) -> None:
+        super().__init__()
+        self._call = run_steps()
+
+    async def exchange(self, request: pb.RunStepsRequest) -> Any:
+        # If the stream has ended, the read says why.
+        with suppress(asyncio.InvalidStateError, grpc.RpcError):
+            await self._call.write(request)
+        if (response := await self._call.read()) is grpc.aio.EOF:
+            raise Unavailable("the server ended the stream")
+        return response
+
+    def is_open(self) -> bool:
+        return not self._call.done()
+
+    def close(self) -> None:
+        self._call.cancel()
+
+
+class _Lane(Link):
+    def __init__(
+        self, memory: mmap.mmap, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        super().__init__(memory)
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def connect(cls, offer: pb.OpenLaneResponse) -> "_Lane":
+        peer = socket.socket(socket.AF_UNIX)
+        try:
+            memory = await asyncio.to_thread(enter_lane, peer, offer)
+            return cls(memory, *await asyncio.open_unix_connection(sock=peer))
+        except BaseException:
+            peer.close()
+            raise
+
+    async def exchange(self, request: pb.RunStepsRequest) -> Any:
+        self._writer.write(frame(request.SerializeToString()))
+        (size,) = FRAME_HEADER.unpack(await self._reader.readexactly(FRAME_HEADER.size))
+        return pb.RunStepsResponse.FromString(await self._reader.readexactly(size))
+
+    def is_open(self) -> bool:
+        return not self._reader.at_eof()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class AsyncTransport(Transport[_Stream | _Lane]):
+    _open_channel = staticmethod(grpc.aio.insecure_channel)
+
+    async def send(self, request: Any, timeout: float | None, step: pb.Step | None = None) -> Any:
+        with self._fenced(request):
+            if not self._needs_link(request, step):
+                return await self._unary(request, timeout)
+            with link_errors():
+                async with asyncio.timeout(timeout):
+                    link = self._idle_link() or await self._new_link()
+                    with self._using(link):
+                        outcome = link.unpack(
+                            await link.exchange(link.pack(request, timeout, step))
+                        )
+            return checked(outcome)
+
+    async def close(self) -> None:
+        if (channel := self._detach()) is not None:
+            await channel.close()
+
+    async def _new_link(self) -> _Stream | _Lane:
+        if self._lane:
+            return await _Lane.connect(await self._unary(pb.OpenLaneRequest(), None))
+        return _Stream(self._rpc("RunSteps"))

@@ -1,0 +1,101 @@
+"""The transport of `Client`."""
+
+import queue
+import select
+import socket
+import threading
+import time
+from typing import Any
+
+import grpc
+
+from mqa_client.errors import DeadlineExceeded
+from mqa_client.transport.base import Link, Transport, checked, enter_lane, link_errors
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.steps import frame, receive_frame
+
+_WATCH_SECONDS = 0.05
+
+
+class _Stream(Link):
+    def __init__(self, run_steps: Any) -> None:
+        super().__init__()
+        self._requests: queue.SimpleQueue[pb.RunStepsRequest | None] = queue.SimpleQueue()
+        self._call = run_steps(iter(self._requests.get, None))
+        self._deadline: float | None = None
+        self._expired = False
+        # gRPC has no deadline for one message. A reader thread would cost each call a wake-up.
+        threading.Thread(target=self._watch, name="mqa-deadline", daemon=True).start()
+
+    def exchange(self, request: pb.RunStepsRequest) -> Any:
+        self._deadline = time.monotonic() + request.timeout if request.timeout else None
+        self._requests.put(request)
+        try:
+            return next(self._call)
+        except grpc.RpcError:
+            if self._expired:
+                raise DeadlineExceeded("no reply came in time") from None
+            raise
+        finally:
+            self._deadline = None
+
+    def is_open(self) -> bool:
+        return not self._expired and not self._call.done()
+
+    def close(self) -> None:
+        self._call.cancel()
+        self._requests.put(None)
+
+    def _watch(self) -> None:
+        while not self._call.done():
+            time.sleep(_WATCH_SECONDS)
+            if (deadline := self._deadline) is not None and time.monotonic() > deadline:
+                self._expired = True
+                self.close()
+
+
+class _Lane(Link):
+    def __init__(self, offer: pb.OpenLaneResponse) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            with link_errors():
+                super().__init__(enter_lane(self._socket, offer))
+        except BaseException:
+            self._socket.close()
+            raise
+        self._hung_up = select.poll()
+        self._hung_up.register(self._socket, select.POLLIN)
+
+    def exchange(self, request: pb.RunStepsRequest) -> Any:
+        with link_errors():
+            self._socket.settimeout(request.timeout or None)
+            self._socket.sendall(frame(request.SerializeToString()))
+            return pb.RunStepsResponse.FromString(receive_frame(self._socket))
+
+    def is_open(self) -> bool:
+        return not self._hung_up.poll(0)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class BlockingTransport(Transport[_Stream | _Lane]):
+    _open_channel = staticmethod(grpc.insecure_channel)
+
+    def send(self, request: Any, timeout: float | None, step: pb.Step | None = None) -> Any:
+        with self._fenced(request):
+            if not self._needs_link(request, step):
+                return self._unary(request, timeout)
+            link = self._idle_link() or self._new_link(timeout)
+            with self._using(link):
+                outcome = link.unpack(link.exchange(link.pack(request, timeout, step)))
+            return checked(outcome)
+
+    def close(self) -> None:
+        if (channel := self._detach()) is not None:
+            channel.close()
+
+    def _new_link(self, timeout: float | None) -> _Stream | _Lane:
+        if self._lane:
+            return _Lane(self._unary(pb.OpenLaneRequest(), timeout))
+        return _Stream(self._rpc("RunSteps"))

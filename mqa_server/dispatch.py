@@ -1,0 +1,234 @@
+"""Takes each call that uses the device through its stages, whichever way it arrived."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.steps import KernelRequest, layer_tensors
+from mqa_client.wire.tensors import DTYPES, Array, check_size, fill_tensor
+from mqa_kernels import InvalidArgument, buckets
+from mqa_server.fences import Fences
+from mqa_server.fields import optional_field, payload_of
+from mqa_server.metrics import Metrics
+from mqa_server.operations import attention, blocks, indexer, writes
+from mqa_server.operations.common import Host, Job
+from mqa_server.operations.prepared import Prepared, Step
+from mqa_server.registry import Cache
+from mqa_server.replay import Graphs, Replayable
+from mqa_server.staging import Bytes, Staging, bytes_of
+from mqa_server.worker import Caller, Worker
+
+Pause: TypeAlias = Callable[[], None]
+
+KERNELS: dict[str, Callable[[Host, Any, Step], Prepared]] = {
+    "Logits": indexer.logits,
+    "Select": indexer.select,
+    "Attend": attention.attend,
+}
+TRANSFERS: dict[str, Callable[[Host, Any], tuple[Job, Any]]] = {
+    "Write": writes.write,
+    "ImportBlocks": blocks.import_blocks,
+    "ExportBlocks": blocks.export_blocks,
+    "CopyBlocks": blocks.copy_blocks,
+}
+
+_RECENT_STEP_BYTES = 1 << 20
+
+
+class Dispatcher:
+    def __init__(self, host: Host, worker: Worker, metrics: Metrics) -> None:
+        self._host = host
+        self._worker = worker
+        self._metrics = metrics
+        self._fences = Fences()
+        self._staging = Staging(host.device.torch_device)
+        self._graphs = Graphs(self._staging) if host.device.arch != "cpu" else None
+        # Unary callers send a step's batch with each layer. It is still planned only once.
+        self._recent_step = lru_cache(16)(_parse_step)
+
+    def call(self, name: str, request: Any, caller: Caller) -> Any:
+        reply, results = self.run(name, request, caller)
+        for field, array in results.items():
+            fill_tensor(getattr(reply, field), array)
+        self.finish(name, reply, caller)
+        return reply
+
+    def run(self, name: str, request: Any, caller: Caller) -> tuple[Any, dict[str, Array]]:
+        """Returns the reply and its tensors, apart."""
+        if name in KERNELS:
+            return self.kernel(name, request, caller)
+        job, reply = TRANSFERS[name](self._host, request)
+        with self.turn(caller, job.handle, getattr(request, "fence", None)) as pause:
+            return reply, self._run_job(job, caller, pause)
+
+    def kernel(
+        self,
+        name: str,
+        request: KernelRequest,
+        caller: Caller,
+        step: Step | None = None,
+        memory: memoryview | None = None,
+    ) -> tuple[Any, dict[str, Array]]:
+        """Like `run`. The request is taken to pieces; what is left is the same for every layer."""
+        tensors = layer_tensors(request)
+        payloads = [payload_of(field, tensor, memory) for field, tensor in tensors.items()]
+        fence, resident = (
+            optional_field(request, "fence"),
+            optional_field(request.cache, "resident"),
+        )
+        layer = resident.layer if resident else 0
+        step = self._take_step(request, step)
+        request.ClearField("fence")
+
+        prepare = partial(KERNELS[name], self._host, request, step)
+        cache = replayable = None
+        if resident:
+            resident.layer = 0
+            call, replayable = step.remember(
+                "call",
+                (name, request.SerializeToString()),
+                partial(self._prepare_resident, prepare, resident.handle),
+            )
+            cache = self._host.registry.find(resident.handle)
+            cache.check_layer(layer)
+        else:
+            call = prepare()
+        _check_payloads(tensors, payloads, call)
+
+        with self.turn(caller, resident and resident.handle, fence) as pause:
+            results = None
+            if self._graphs and replayable and cache:
+                results = self._graphs.run(
+                    call, replayable, cache, layer, payloads, caller.stopwatch
+                )
+            if results is None:
+                results = self._run_kernel(call, cache, layer, payloads, caller, pause)
+            else:
+                self._metrics.graph_replays.inc()
+        reply: Any = type(call.reply)()
+        reply.CopyFrom(call.reply)
+        if "nan_counts" in results:
+            reply.nan_count = int(results.pop("nan_counts").sum())
+        return reply, results
+
+    def finish(self, name: str, reply: Any, caller: Caller) -> None:
+        """Call this once the reply has its tensors."""
+        caller.stopwatch.lap("copy_out")
+        for stage, seconds in caller.stopwatch.seconds.items():
+            setattr(reply.timings, stage, seconds)
+        self._metrics.observe_reply(name, reply, caller.stopwatch.seconds)
+
+    @contextmanager
+    def turn(
+        self,
+        caller: Caller,
+        handle: pb.CacheHandle | None = None,
+        fence: pb.Fence | None = None,
+        *,
+        may_queue: bool = False,
+    ) -> Iterator[Pause]:
+        """Has the device, for as long as the caller, its cache and its fence allow."""
+
+        def admit() -> None:
+            caller.check_present()
+            if handle is not None:
+                self._host.registry.find(handle)
+            if fence is not None:
+                self._fences.admit(fence)
+
+        caller.stopwatch.lap("validate")
+        with self._worker.turn(admit, may_queue=may_queue) as pause:
+            caller.stopwatch.lap("queue")
+            if self._graphs:
+                torch.cuda.set_device(self._staging.device)  # Each thread has its own.
+            try:
+                yield pause
+            finally:
+                self._metrics.observe_compiles()
+
+    def _take_step(self, request: KernelRequest, step: Step | None) -> Step:
+        slots = optional_field(request.append, "slots")
+        if step is not None:
+            if request.batch.ListFields() or slots is not None:
+                raise InvalidArgument(
+                    "the call has a batch or slots; in a step, they are the step's"
+                )
+            return step
+        parts = (request.batch.SerializeToString(), slots and slots.SerializeToString())
+        request.ClearField("batch")
+        if slots is not None:
+            request.append.ClearField("slots")
+        return (self._recent_step if len(parts[0]) <= _RECENT_STEP_BYTES else _parse_step)(*parts)
+
+    def _prepare_resident(
+        self, prepare: Callable[[], Prepared], handle: pb.CacheHandle
+    ) -> tuple[Prepared, Replayable | None]:
+        call = prepare()
+        return call, Replayable.of(call, self._host.registry.find(handle))
+
+    def _run_kernel(
+        self,
+        call: Prepared,
+        resident: Cache | None,
+        layer: int,
+        payloads: list[Bytes],
+        caller: Caller,
+        pause: Pause,
+    ) -> dict[str, Array]:
+        staging = self._staging
+        sent = staging.send(payloads, list(call.tensors.values()), pause)
+        cache = (
+            resident.spec.wrap(resident.blocks(layer))
+            if resident
+            else _moved(call.inline_cache, staging.device)
+        )
+        for part in buckets.parts(call.plan):
+            _ = part.uploaded
+        caller.stopwatch.lap("copy_in")
+
+        def wait_and_pause() -> None:
+            staging.wait()
+            pause()
+
+        results = call.run(
+            cache, call.plan, call.slots, dict(zip(call.tensors, sent, strict=True)), wait_and_pause
+        )
+        return self._fetch(results, caller, pause)
+
+    def _run_job(self, job: Job, caller: Caller, pause: Pause) -> dict[str, Array]:
+        sent = self._staging.send([bytes_of(x).numpy() for x in job.inputs], job.inputs, pause)
+        caller.stopwatch.lap("copy_in")
+        return self._fetch(job.run(*sent) or {}, caller, pause)
+
+    def _fetch(
+        self, results: dict[str, torch.Tensor], caller: Caller, pause: Pause
+    ) -> dict[str, Array]:
+        self._staging.wait()
+        caller.stopwatch.lap("kernel")
+        return {name: self._staging.fetch(tensor, pause) for name, tensor in results.items()}
+
+
+def _parse_step(batch: bytes, slots: bytes | None) -> Step:
+    return Step(pb.Batch.FromString(batch), None if slots is None else pb.Tensor.FromString(slots))
+
+
+def _check_payloads(tensors: dict[str, pb.Tensor], payloads: list[Bytes], call: Prepared) -> None:
+    for number, (name, tensor) in enumerate(tensors.items()):
+        if len(payloads[number]) != call.tensors[name].nbytes:
+            check_size(name, tensor, len(payloads[number]))
+        if name in attention.PER_HEAD:
+            payloads[number] = bytes(
+                payloads[number]
+            )  # A lane's client could change it once checked.
+            attention.check_per_head(name, np.frombuffer(payloads[number], DTYPES[tensor.dtype]))
+
+
+def _moved(cache: Any, device: torch.device) -> Any:
+    parts = {name: x.to(device) for name, x in vars(cache).items() if isinstance(x, torch.Tensor)}
+    return dataclasses.replace(cache, **parts)

@@ -1,0 +1,135 @@
+"""The calls of one stream or lane, and the steps that they share."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.steps import STEPS_PER_STREAM
+from mqa_client.wire.tensors import Array, code_of, fill_tensor
+from mqa_kernels import InvalidArgument
+from mqa_kernels.checks import check_int
+from mqa_server.dispatch import Dispatcher
+from mqa_server.errors import Cancelled, Expired, Stopping, check_limit
+from mqa_server.fields import optional_field
+from mqa_server.metrics import Metrics
+from mqa_server.operations.prepared import Step
+from mqa_server.worker import Caller, Stopwatch
+
+
+class Stream:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
+        is_connected: Callable[[], bool],
+        memory: memoryview | None,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._is_connected = is_connected
+        self._memory = memory
+        self._steps: dict[int, Step] = {}
+
+    def answer(self, data: bytes) -> bytes:
+        """From a `RunStepsRequest` to its `RunStepsResponse`."""
+        name, stopwatch, response = "RunSteps", Stopwatch(), pb.RunStepsResponse()
+        try:
+            request = pb.RunStepsRequest.FromString(data)
+            step, kind = self._step(request), request.WhichOneof("call")
+            if kind is None:
+                raise InvalidArgument("call is missing; it must be logits, select or attend")
+            name, caller = kind.capitalize(), Caller(stopwatch, self._presence(request.timeout))
+            reply, results = self._dispatcher.kernel(
+                name, getattr(request, kind), caller, step, self._memory
+            )
+            outcome = getattr(response, kind)
+            outcome.CopyFrom(reply)
+            self._deliver(results, outcome)
+            self._dispatcher.finish(name, outcome, caller)
+            self._metrics.observe_success(name, stopwatch.elapsed)
+        except Exception as error:
+            code, message = self._metrics.observe_failure(name, error)
+            response.failure.CopyFrom(pb.Failure(code=code.value[0], message=message))
+        return response.SerializeToString()
+
+    def _step(self, request: pb.RunStepsRequest) -> Step | None:
+        if not request.HasField("step"):
+            if request.HasField("open"):
+                raise InvalidArgument("step is missing; open needs a place")
+            return None
+        if request.HasField("open"):
+            place = check_int("step", request.step, 0, STEPS_PER_STREAM - 1)
+            self._steps[place] = Step(request.open.batch, optional_field(request.open, "slots"))
+        if request.step not in self._steps:
+            raise InvalidArgument(f"step is {request.step}; no step has been opened there")
+        return self._steps[request.step]
+
+    def _presence(self, timeout: float) -> Callable[[], None]:
+        deadline = time.monotonic() + timeout
+
+        def check() -> None:
+            if timeout and time.monotonic() > deadline:
+                raise Expired("the call's deadline passed while it waited")
+            if not self._is_connected():
+                raise Cancelled("the caller left while the call waited")
+
+        return check
+
+    def _deliver(self, results: dict[str, Array], reply: Any) -> None:
+        """Into the lane's memory, as far as there is one and they fit."""
+        offset = 0
+        for name, array in results.items():
+            tensor = getattr(reply, name)
+            if self._memory is None or not 0 < array.nbytes <= len(self._memory) - offset:
+                fill_tensor(tensor, array)
+                continue
+            self._memory[offset : offset + array.nbytes] = array.reshape(-1).view("uint8").data
+            tensor.dtype, tensor.shape[:] = code_of(array.dtype), array.shape
+            tensor.region.offset, tensor.region.size = offset, array.nbytes
+            offset += array.nbytes
+
+
+class Streams:
+    """The open streams and lanes. Each takes a thread, so their number is bounded."""
+
+    def __init__(self, dispatcher: Dispatcher, metrics: Metrics, limit: int) -> None:
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._hang_ups: dict[Stream, Callable[[], object]] = {}
+        self._stopped = False
+
+    def __len__(self) -> int:
+        return len(self._hang_ups)
+
+    def check_room(self) -> None:
+        if self._stopped:
+            raise Stopping("the server is stopping")
+        check_limit("the number of streams and lanes", len(self) + 1, "max_streams", self._limit)
+
+    @contextmanager
+    def open(
+        self,
+        is_connected: Callable[[], bool],
+        hang_up: Callable[[], object],
+        memory: memoryview | None = None,
+    ) -> Iterator[Stream]:
+        stream = Stream(self._dispatcher, self._metrics, is_connected, memory)
+        with self._lock:
+            self.check_room()
+            self._hang_ups[stream] = hang_up
+        try:
+            yield stream
+        finally:
+            with self._lock:
+                del self._hang_ups[stream]
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for hang_up in self._hang_ups.values():
+                hang_up()
