@@ -31,7 +31,7 @@ stubs: $(VENV)/.with-lint
 
 benchmark: $(VENV)/.with-benchmark
 	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/peers.txt
-	for family in logits select attention; do \
+	for family in logits select attention transport; do \
 		PATH=$(abspath $(BIN)):$$PATH python -m benchmarks.$$family || exit; \
 	done
 
