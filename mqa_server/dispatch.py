@@ -11,7 +11,7 @@ import torch
 
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import KernelRequest, layer_tensors
-from mqa_client.wire.tensors import DTYPES, Array, check_size, fill_tensor
+from mqa_client.wire.tensors import DTYPES, Array, check_size, place_tensors
 from mqa_kernels import InvalidArgument, buckets
 from mqa_server.fences import Fences
 from mqa_server.fields import optional_field, payload_of
@@ -53,29 +53,31 @@ class Dispatcher:
         self._recent_step = lru_cache(16)(_parse_step)
 
     def call(self, name: str, request: Any, caller: Caller) -> Any:
-        reply, results = self.run(name, request, caller)
-        for field, array in results.items():
-            fill_tensor(getattr(reply, field), array)
+        reply = self.run(name, request, caller)
         self.finish(name, reply, caller)
         return reply
 
-    def run(self, name: str, request: Any, caller: Caller) -> tuple[Any, dict[str, Array]]:
-        """Returns the reply and its tensors, apart."""
+    def run(self, name: str, request: Any, caller: Caller) -> Any:
         if name in KERNELS:
-            return self.kernel(name, request, caller)
+            reply = getattr(pb, f"{name}Response")()
+            self.kernel(name, request, reply, caller)
+            return reply
         job, reply = TRANSFERS[name](self._host, request)
         with self.turn(caller, job.handle, getattr(request, "fence", None)) as pause:
-            return reply, self._run_job(job, caller, pause)
+            results = self._run_job(job, caller, pause)
+        _deliver(results, reply, None)
+        return reply
 
     def kernel(
         self,
         name: str,
         request: KernelRequest,
+        reply: Any,
         caller: Caller,
         step: Step | None = None,
         memory: memoryview | None = None,
-    ) -> tuple[Any, dict[str, Array]]:
-        """Like `run`. The request is taken to pieces; what is left is the same for every layer."""
+    ) -> None:
+        """Fills `reply`. The request is taken to pieces: what is left is alike for every layer."""
         tensors = layer_tensors(request)
         payloads = [payload_of(field, tensor, memory) for field, tensor in tensors.items()]
         fence, resident = (
@@ -101,24 +103,21 @@ class Dispatcher:
             call = prepare()
         _check_payloads(tensors, payloads, call)
 
+        reply.CopyFrom(call.reply)
         with self.turn(caller, resident and resident.handle, fence) as pause:
-            results = None
             if self._graphs and replayable and cache:
-                results = self._graphs.run(
+                replayed = self._graphs.run(
                     call, replayable, cache, layer, payloads, caller.stopwatch
                 )
-            if results is None:
-                results = self._run_kernel(call, cache, layer, payloads, caller, pause)
-            else:
-                self._metrics.graph_replays.inc()
-        reply: Any = type(call.reply)()
-        reply.CopyFrom(call.reply)
-        if "nan_counts" in results:
-            reply.nan_count = int(results.pop("nan_counts").sum())
-        return reply, results
+                if replayed is not None:
+                    self._metrics.graph_replays.inc()
+                    _deliver(replayed, reply, memory)
+                    return
+            results = self._run_kernel(call, cache, layer, payloads, caller, pause)
+        _deliver(results, reply, memory)
 
     def finish(self, name: str, reply: Any, caller: Caller) -> None:
-        """Call this once the reply has its tensors."""
+        """Adds the timings to a reply, and to the metrics."""
         caller.stopwatch.lap("copy_out")
         for stage, seconds in caller.stopwatch.seconds.items():
             setattr(reply.timings, stage, seconds)
@@ -212,6 +211,12 @@ class Dispatcher:
         self._staging.wait()
         caller.stopwatch.lap("kernel")
         return {name: self._staging.fetch(tensor, pause) for name, tensor in results.items()}
+
+
+def _deliver(results: dict[str, Array], reply: Any, memory: memoryview | None) -> None:
+    if "nan_counts" in results:
+        reply.nan_count = int(results.pop("nan_counts").sum())
+    place_tensors(((getattr(reply, name), array) for name, array in results.items()), memory)
 
 
 def _parse_step(batch: bytes, slots: bytes | None) -> Step:

@@ -8,6 +8,7 @@ import fcntl
 import mmap
 import os
 import secrets
+import select
 import socket
 import socketserver
 import threading
@@ -18,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import TOKEN_BYTES, frame, receive, receive_frame
+from mqa_client.wire.steps import TOKEN_BYTES, frame, receive, receive_frame, spin_until_readable
 from mqa_server.errors import LimitExceeded, Stopping, check_limit
-from mqa_server.streams import Streams
+from mqa_server.streams import Stream, Streams
 
 _TOKEN_SECONDS = 10
 
@@ -88,10 +89,16 @@ class Lanes(socketserver.ThreadingUnixStreamServer):
                 partial(_is_connected, peer), partial(_hang_up, peer), memory
             ) as stream:
                 socket.send_fds(peer, [b"\0"], [file.fileno()])
-                while True:
-                    peer.sendall(
-                        frame(stream.answer(receive_frame(peer, self._limits.max_request_bytes)))
-                    )
+                self._answer(peer, stream)
+
+    def _answer(self, peer: socket.socket, stream: Stream) -> None:
+        readable = select.poll()
+        readable.register(peer, select.POLLIN)
+        while True:
+            request = receive_frame(peer, self._limits.max_request_bytes)
+            peer.sendall(frame(stream.answer(request)))
+            if len(self._streams) == 1:  # Several would only fight for the GIL.
+                spin_until_readable(readable)
 
 
 def _is_connected(peer: socket.socket) -> bool:

@@ -97,7 +97,10 @@ class Graphs:
         payloads: Sequence[Bytes],
         stopwatch: Stopwatch,
     ) -> dict[str, Array] | None:
-        """None when a shape is first seen: that call may have to compile, or be the only one."""
+        """Returns views of pinned memory, good until the next call has the device.
+
+        Or None, when a shape is first seen: that call may have to compile, or be the only one.
+        """
         graph = self._graph(replayable.key)
         graph.calls += 1
         if graph.calls == 1:
@@ -115,7 +118,7 @@ class Graphs:
         self._in.wait()
         stopwatch.lap("kernel")
 
-        results = {name: array.copy() for name, array in graph.results.items()}
+        results = dict(graph.results)
         if "slots" in results:
             results["slots"] -= (results["slots"] >= 0) * np.int32(layer * cache.num_slots)
         return results

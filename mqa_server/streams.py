@@ -4,11 +4,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import STEPS_PER_STREAM
-from mqa_client.wire.tensors import Array, code_of, fill_tensor
 from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_server.dispatch import Dispatcher
@@ -42,12 +40,10 @@ class Stream:
             if kind is None:
                 raise InvalidArgument("call is missing; it must be logits, select or attend")
             name, caller = kind.capitalize(), Caller(stopwatch, self._presence(request.timeout))
-            reply, results = self._dispatcher.kernel(
-                name, getattr(request, kind), caller, step, self._memory
-            )
             outcome = getattr(response, kind)
-            outcome.CopyFrom(reply)
-            self._deliver(results, outcome)
+            self._dispatcher.kernel(
+                name, getattr(request, kind), outcome, caller, step, self._memory
+            )
             self._dispatcher.finish(name, outcome, caller)
             self._metrics.observe_success(name, stopwatch.elapsed)
         except Exception as error:
@@ -77,19 +73,6 @@ class Stream:
                 raise Cancelled("the caller left while the call waited")
 
         return check
-
-    def _deliver(self, results: dict[str, Array], reply: Any) -> None:
-        """Into the lane's memory, as far as there is one and they fit."""
-        offset = 0
-        for name, array in results.items():
-            tensor = getattr(reply, name)
-            if self._memory is None or not 0 < array.nbytes <= len(self._memory) - offset:
-                fill_tensor(tensor, array)
-                continue
-            self._memory[offset : offset + array.nbytes] = array.reshape(-1).view("uint8").data
-            tensor.dtype, tensor.shape[:] = code_of(array.dtype), array.shape
-            tensor.region.offset, tensor.region.size = offset, array.nbytes
-            offset += array.nbytes
 
 
 class Streams:

@@ -17,6 +17,7 @@ from google.protobuf.message import Message
 from mqa_client.errors import InvalidArgument, from_rpc_error
 from mqa_client.wire import WireError
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.tensors import Array
 
 DEFAULT_TIMEOUT = 120.0
 """Long enough for a first call, which compiles its kernels."""
@@ -25,13 +26,16 @@ DEFAULT_TIMEOUT = 120.0
 class Rpc(NamedTuple):
     request: Message
     timeout: float | None
+    tensors: dict[str, Array] | None = None
+    """A kernel call's layer tensors, which the transport copies once. Its reply is then a pair:
+    the message, and its tensors by name."""
 
 
 class Connection(Protocol):
     @property
     def timeout(self) -> float | None: ...
 
-    def send(self, request: Message, timeout: float | None, step: pb.Step | None = None) -> Any:
+    def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         """Returns the reply, or in an asyncio client something to await for it."""
 
 
@@ -87,7 +91,7 @@ def _sender(connection: Connection) -> Callable[[Rpc], Any]:
             raise InvalidArgument(f"timeout is {timeout!r}; it must be 0 or more seconds, or inf")
         # gRPC takes a deadline that is years away for one that has passed.
         left = None if timeout is None or timeout > 1e8 else started + timeout - time.monotonic()
-        return connection.send(rpc.request, left)
+        return connection.send(Rpc(rpc.request, left, rpc.tensors))
 
     return send
 

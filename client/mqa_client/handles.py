@@ -4,9 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from google.protobuf.message import Message
-
-from mqa_client.calling import Connection, typed_errors
+from mqa_client.calling import Connection, Rpc, typed_errors
 from mqa_client.errors import InvalidArgument, MqaError
 from mqa_client.messages import build
 from mqa_client.results import CacheInfo
@@ -20,7 +18,7 @@ S = TypeVar("S")
 class Source:
     _connection: Connection
 
-    def _source(self, layer: int | None) -> pb.CacheSource:
+    def _name_keys(self, source: pb.CacheSource, layer: int | None) -> None:
         raise NotImplementedError
 
 
@@ -40,8 +38,12 @@ class Resident(Source):
             raise InvalidArgument(f"layer is missing; it must be from 0 to {self.info.layers - 1}")
         return build(pb.CacheLayer, handle=self._handle, layer=layer)
 
-    def _source(self, layer: int | None) -> pb.CacheSource:
-        return pb.CacheSource(resident=self._layer(layer))
+    def _name_keys(self, source: pb.CacheSource, layer: int | None) -> None:
+        if type(layer) is int and 0 <= layer < self.info.layers:
+            source.resident.handle.CopyFrom(self._handle)
+            source.resident.layer = layer
+        else:
+            source.resident.CopyFrom(self._layer(layer))
 
 
 class Inline(Source):
@@ -51,10 +53,10 @@ class Inline(Source):
         self._connection = connection
         self._message = source
 
-    def _source(self, layer: int | None) -> pb.CacheSource:
+    def _name_keys(self, source: pb.CacheSource, layer: int | None) -> None:
         if layer is not None:
             raise InvalidArgument(f"layer is {layer!r}; an inline cache has no layers")
-        return self._message
+        source.CopyFrom(self._message)
 
 
 class Step(Source):
@@ -87,8 +89,8 @@ class Step(Source):
             )
         self._cache = cache
 
-    def _source(self, layer: int | None) -> pb.CacheSource:
-        return self._cache._source(layer)
+    def _name_keys(self, source: pb.CacheSource, layer: int | None) -> None:
+        self._cache._name_keys(source, layer)
 
     def __enter__(self) -> Self:
         return self
@@ -109,10 +111,10 @@ class _StepRoute:
         self.timeout = connection.timeout
         self.step: pb.Step | None = step
 
-    def send(self, request: Message, timeout: float | None, step: pb.Step | None = None) -> Any:
+    def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         if self.step is None:
             raise MqaError("the step has ended")
-        return self._connection.send(request, timeout, self.step)
+        return self._connection.send(rpc, self.step)
 
 
 def opens(kind: Callable[Concatenate[Resident, P], S]) -> Callable[Concatenate[Resident, P], S]:

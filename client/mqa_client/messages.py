@@ -1,6 +1,7 @@
 """Between Python values and protobuf messages, field by field, as the proto describes them."""
 
 import dataclasses
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from mqa_client.errors import InvalidArgument
 from mqa_client.results import CacheInfo, IndexCacheSpec, KVCacheSpec, Limits, Timings
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.enums import decode_enum, encode_enum
-from mqa_client.wire.tensors import decode_tensor, encode_tensor
+from mqa_client.wire.tensors import encode_tensor
 
 M = TypeVar("M", bound=Message)
 Result = TypeVar("Result")
@@ -40,6 +41,12 @@ def parse_cache_info(cache: pb.CacheInfo) -> CacheInfo:
     is_index = spec.HasField("index")
     parsed = parse(IndexCacheSpec, spec.index) if is_index else parse(KVCacheSpec, spec.kv)
     return parse(CacheInfo, cache, cache.handle, spec=parsed)
+
+
+@cache
+def enum_name(enum: Any, number: int) -> Any:
+    """A newer server may send a value that has no name here. The call has still succeeded."""
+    return decode_enum("", enum, number) if number in enum.values() else f"unknown_{number}"
 
 
 def _encode(field: Any, value: Any) -> object:
@@ -75,12 +82,9 @@ def _decode(message: Message, name: str) -> object:
     field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
     if field.enum_type is not None:
         enum = getattr(pb, field.enum_type.name)
-        # A newer server may send a value that has no name here. The call still succeeded.
-        names = [
-            decode_enum(name, enum, number) if number in enum.values() else f"unknown_{number}"
-            for number in ([value] if isinstance(value, int) else value)
-        ]
-        return names[0] if isinstance(value, int) else tuple(names)
-    if isinstance(value, pb.Tensor):
-        return decode_tensor(name, value).copy() if message.HasField(name) else None
+        return (
+            enum_name(enum, value)
+            if isinstance(value, int)
+            else tuple(enum_name(enum, n) for n in value)
+        )
     return parse(_NESTED[type(value)], value) if isinstance(value, Message) else value

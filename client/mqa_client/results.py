@@ -44,8 +44,8 @@ class LogitsResult(KernelResult):
 class SelectResult(KernelResult):
     indices: Array
     """int32 `[rows, k]`: positions in the sequence, ascending, then -1."""
-    scores: Array | None
-    slots: Array | None
+    scores: Array | None = None
+    slots: Array | None = None
     nan_count: int
     """How many logits were NaN. None of them was selected."""
 
@@ -54,7 +54,7 @@ class SelectResult(KernelResult):
 class AttendResult(KernelResult):
     output: Array
     """`[rows, heads, head_dim]` of the queries' dtype, or bfloat16 for FP8 queries."""
-    lse: Array | None
+    lse: Array | None = None
     kernel: AttentionKernel
 
 

@@ -46,7 +46,7 @@ def appending(cache, offset=0, size=512):
     )
     call = index_call(lens=[1])
     logits = pb.LogitsRequest(
-        cache=cache._source(0),
+        cache=pb.CacheSource(resident=cache._layer(0)),
         queries={name: encode_tensor(name, call[name]) for name in ("q", "weights")},
         batch={name: encode_tensor(name, call[name]) for name in ("block_tables", "context_lens")},
         append=pb.NewTokens(keys=keys, slots=encode_tensor("slots", [0])),

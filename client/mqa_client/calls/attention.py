@@ -1,9 +1,9 @@
 """Attention's calls."""
 
 from mqa_client.calling import Call, Rpc
-from mqa_client.calls.common import execution, new_tokens
+from mqa_client.calls.kernel import call_kernel
 from mqa_client.handles import Resident, Source
-from mqa_client.messages import build, parse
+from mqa_client.messages import build, enum_name, parse
 from mqa_client.results import AttendResult, AttentionKernel, Backend, Schedule, Timings
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import TensorLike
@@ -27,7 +27,7 @@ def write(
     request = build(
         pb.WriteRequest,
         cache=self._layer(layer),
-        tokens=new_tokens(keys=keys, values=values, slots=slots),
+        tokens=build(pb.NewTokens, keys=keys, values=values, slots=slots),
         k_descale=k_descale,
         v_descale=v_descale,
     )
@@ -71,28 +71,7 @@ def attend(
         kernel: the default is the server's.
         split_kv: cut every row into this many pieces, in place of the balanced schedule.
     """
-    request = build(
-        pb.AttendRequest,
-        execution=execution(split_kv, schedule, backend),
-        cache=self._source(layer),
-        q=q,
-        batch=build(
-            pb.Batch,
-            block_tables=block_tables,
-            context_lens=context_lens,
-            cu_seqlens_q=cu_seqlens_q,
-        ),
-        append=new_tokens(keys=keys, values=values, slots=slots),
-        kernel=kernel,
-        window=window,
-        softmax_scale=softmax_scale,
-        softcap=softcap,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        return_lse=return_lse,
-    )
-    reply = yield Rpc(request, timeout)
-    return parse(AttendResult, reply, reply.execution)
+    arguments = dict(locals())
+    del arguments["self"], arguments["timeout"]
+    reply, fields = yield from call_kernel(self, pb.AttendRequest, arguments, timeout)
+    return AttendResult(**fields, kernel=enum_name(pb.AttentionKernel, reply.kernel))

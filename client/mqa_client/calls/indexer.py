@@ -3,7 +3,7 @@
 from typing import Required, TypedDict, Unpack
 
 from mqa_client.calling import Call, Rpc
-from mqa_client.calls.common import execution, new_tokens
+from mqa_client.calls.kernel import call_kernel
 from mqa_client.handles import Resident, Source
 from mqa_client.messages import build, parse
 from mqa_client.results import Backend, LogitsResult, Schedule, SelectResult, Timings
@@ -45,7 +45,9 @@ def write(
     self: Resident, *, layer: int, keys: TensorLike, slots: TensorLike, timeout: float | None = None
 ) -> Call[Timings]:
     """Quantises float `keys` `[tokens, head_dim]` into `slots` `[tokens]`. Slot -1 is skipped."""
-    request = pb.WriteRequest(cache=self._layer(layer), tokens=new_tokens(keys=keys, slots=slots))
+    request = pb.WriteRequest(
+        cache=self._layer(layer), tokens=build(pb.NewTokens, keys=keys, slots=slots)
+    )
     return parse(Timings, (yield Rpc(request, timeout)).timings)
 
 
@@ -60,8 +62,10 @@ def logits(
 
     The result has `width` columns: by default, up to the longest row's end.
     """
-    reply = yield Rpc(build(pb.LogitsRequest, **_fields(self, **arguments), width=width), timeout)
-    return parse(LogitsResult, reply, reply.execution)
+    _, fields = yield from call_kernel(
+        self, pb.LogitsRequest, _known(arguments) | {"width": width}, timeout
+    )
+    return LogitsResult(**fields)
 
 
 def select(
@@ -74,26 +78,14 @@ def select(
     **arguments: Unpack[IndexerArguments],
 ) -> Call[SelectResult]:
     """The exact top `k` of each row's logits, ties to the lower index. See `IndexerArguments`."""
-    fields = _fields(self, **arguments)
-    request = build(
-        pb.SelectRequest, **fields, k=k, return_scores=return_scores, return_slots=return_slots
+    options = {"k": k, "return_scores": return_scores, "return_slots": return_slots}
+    reply, fields = yield from call_kernel(
+        self, pb.SelectRequest, _known(arguments) | options, timeout
     )
-    reply = yield Rpc(request, timeout)
-    return parse(SelectResult, reply, reply.execution)
+    return SelectResult(**fields, nan_count=reply.nan_count)
 
 
-def _fields(source: Source, **arguments: Unpack[IndexerArguments]) -> dict[str, object]:
+def _known(arguments: IndexerArguments) -> dict[str, object]:
     if unknown := arguments.keys() - IndexerArguments.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    get = arguments.get
-    return {
-        "execution": execution(get("split_kv"), get("schedule"), get("backend")),
-        "cache": source._source(arguments.get("layer")),
-        "queries": build(
-            pb.IndexQueries, q=get("q"), weights=get("weights"), q_scales=get("q_scales")
-        ),
-        "batch": build(
-            pb.Batch, **{name: get(name) for name in pb.Batch.DESCRIPTOR.fields_by_name}
-        ),
-        "append": new_tokens(keys=get("keys"), slots=get("slots")),
-    }
+    return dict(arguments)

@@ -8,8 +8,16 @@ from typing import Any
 
 import grpc
 
+from mqa_client.calling import Rpc
 from mqa_client.errors import Unavailable
-from mqa_client.transport.base import Link, Transport, checked, enter_lane, link_errors
+from mqa_client.transport.base import (
+    Link,
+    Transport,
+    checked,
+    enter_lane,
+    link_errors,
+    with_tensors,
+)
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import FRAME_HEADER, frame
 
@@ -67,17 +75,16 @@ class _Lane(Link):
 class AsyncTransport(Transport[_Stream | _Lane]):
     _open_channel = staticmethod(grpc.aio.insecure_channel)
 
-    async def send(self, request: Any, timeout: float | None, step: pb.Step | None = None) -> Any:
-        with self._fenced(request):
-            if not self._needs_link(request, step):
-                return await self._unary(request, timeout)
+    async def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
+        with self._fenced(rpc):
+            if not self._needs_link(rpc, step):
+                reply = await self._unary(rpc)
+                return reply if rpc.tensors is None else with_tensors(reply)
             with link_errors():
-                async with asyncio.timeout(timeout):
+                async with asyncio.timeout(rpc.timeout):
                     link = self._idle_link() or await self._new_link()
                     with self._using(link):
-                        outcome = link.unpack(
-                            await link.exchange(link.pack(request, timeout, step))
-                        )
+                        outcome = link.unpack(await link.exchange(link.pack(rpc, step)))
             return checked(outcome)
 
     async def close(self) -> None:
@@ -86,5 +93,5 @@ class AsyncTransport(Transport[_Stream | _Lane]):
 
     async def _new_link(self) -> _Stream | _Lane:
         if self._lane:
-            return await _Lane.connect(await self._unary(pb.OpenLaneRequest(), None))
+            return await _Lane.connect(await self._unary(Rpc(pb.OpenLaneRequest(), None)))
         return _Stream(self._rpc("RunSteps"))

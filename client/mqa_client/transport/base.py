@@ -12,10 +12,12 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
+from mqa_client.calling import Rpc
 from mqa_client.errors import DeadlineExceeded, MqaError, Unavailable, from_failure
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.service_pb2_grpc import MqaServiceStub
-from mqa_client.wire.steps import MAX_ABANDONED, STEPS_PER_STREAM, layer_tensors
+from mqa_client.wire.steps import MAX_ABANDONED, STEPS_PER_STREAM, layer_tensor
+from mqa_client.wire.tensors import Array, place_tensors, take_tensor
 
 # The server limits requests and replies.
 _CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
@@ -29,7 +31,7 @@ class Link:
     """A stream or a lane. It carries one call at a time; calls in flight together get one each."""
 
     def __init__(self, memory: mmap.mmap | None = None) -> None:
-        self._memory = memory
+        self._memory = None if memory is None else memoryview(memory)
         self._steps: list[pb.Step | None] = [None] * STEPS_PER_STREAM
         self._opened = 0
 
@@ -39,12 +41,12 @@ class Link:
     def close(self) -> None:
         raise NotImplementedError
 
-    def pack(self, request: Any, timeout: float | None, step: pb.Step | None) -> pb.RunStepsRequest:
-        if self._memory is not None:
-            _move_to(self._memory, request)
+    def pack(self, rpc: Rpc, step: pb.Step | None) -> pb.RunStepsRequest:
         # 0 would mean no deadline.
-        message = pb.RunStepsRequest(timeout=0 if timeout is None else max(timeout, 1e-9))
-        getattr(message, _KERNELS[type(request)]).CopyFrom(request)
+        message = pb.RunStepsRequest(timeout=0 if rpc.timeout is None else max(rpc.timeout, 1e-9))
+        request = getattr(message, _KERNELS[type(rpc.request)])
+        request.CopyFrom(rpc.request)
+        _attach(request, rpc, self._memory)
         if step is not None:
             place = next((i for i, known in enumerate(self._steps) if known is step), None)
             if place is None:
@@ -56,12 +58,7 @@ class Link:
 
     def unpack(self, response: pb.RunStepsResponse) -> Any:
         outcome = getattr(response, response.WhichOneof("outcome") or "failure")
-        if self._memory is not None:
-            for _, value in outcome.ListFields():
-                if isinstance(value, pb.Tensor) and value.HasField("region"):
-                    offset = value.region.offset
-                    value.data = self._memory[offset : offset + value.region.size]
-        return outcome
+        return with_tensors(outcome, self._memory)
 
 
 L = TypeVar("L", bound=Link)
@@ -92,11 +89,13 @@ class Transport(Generic[L]):
                 self._stub = MqaServiceStub(self._channel)
         return getattr(self._stub, name)
 
-    def _unary(self, request: Any, timeout: float | None) -> Any:
-        return self._rpc(request.DESCRIPTOR.name.removesuffix("Request"))(request, timeout=timeout)
+    def _unary(self, rpc: Rpc) -> Any:
+        _attach(rpc.request, rpc, None)
+        name = rpc.request.DESCRIPTOR.name.removesuffix("Request")
+        return self._rpc(name)(rpc.request, timeout=rpc.timeout)
 
-    def _needs_link(self, request: Any, step: pb.Step | None) -> bool:
-        return step is not None or (self._lane and type(request) in _KERNELS)
+    def _needs_link(self, rpc: Rpc, step: pb.Step | None) -> bool:
+        return step is not None or (self._lane and rpc.tensors is not None)
 
     def _idle_link(self) -> L | None:
         with self._lock:
@@ -120,12 +119,10 @@ class Transport(Generic[L]):
                 self._idle.append(link)
 
     @contextmanager
-    def _fenced(self, request: Any) -> Iterator[None]:
+    def _fenced(self, rpc: Rpc) -> Iterator[None]:
         """Tells the server, with each write, of earlier writes that must no longer land."""
-        if not (
-            isinstance(request, _WRITES)
-            or (type(request) in _KERNELS and request.HasField("append"))
-        ):
+        request: Any = rpc.request
+        if not (isinstance(request, _WRITES) or "keys" in (rpc.tensors or ())):
             yield
             return
         with self._lock:
@@ -152,9 +149,16 @@ class Transport(Generic[L]):
             return self._channel
 
 
-def checked(outcome: Any) -> Any:
-    if isinstance(outcome, pb.Failure):
-        raise from_failure(outcome.code, outcome.message)
+def with_tensors(reply: Any, memory: memoryview | None = None) -> tuple[Any, dict[str, Array]]:
+    fields = reply.ListFields()
+    return reply, {
+        f.name: take_tensor(value, memory) for f, value in fields if type(value) is pb.Tensor
+    }
+
+
+def checked(outcome: tuple[Any, dict[str, Array]]) -> tuple[Any, dict[str, Array]]:
+    if isinstance(failure := outcome[0], pb.Failure):
+        raise from_failure(failure.code, failure.message)
     return outcome
 
 
@@ -179,15 +183,9 @@ def enter_lane(peer: socket.socket, offer: pb.OpenLaneResponse) -> mmap.mmap:
         return mmap.mmap(file.fileno(), offer.size)
 
 
-def _move_to(memory: mmap.mmap, request: Any) -> None:
-    """Tensors that do not fit stay in the message."""
-    offset = 0
-    for tensor in layer_tensors(request).values():
-        data = tensor.data
-        if offset + len(data) <= len(memory):
-            memory[offset : offset + len(data)] = data
-            tensor.data, tensor.region.offset, tensor.region.size = b"", offset, len(data)
-            offset += len(data)
+def _attach(request: Any, rpc: Rpc, memory: memoryview | None) -> None:
+    if rpc.tensors:
+        place_tensors(((layer_tensor(request, n), x) for n, x in rpc.tensors.items()), memory)
 
 
 def _is_refusal(error: BaseException) -> bool:

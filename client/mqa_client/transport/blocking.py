@@ -5,14 +5,23 @@ import select
 import socket
 import threading
 import time
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import grpc
 
+from mqa_client.calling import Rpc
 from mqa_client.errors import DeadlineExceeded
-from mqa_client.transport.base import Link, Transport, checked, enter_lane, link_errors
+from mqa_client.transport.base import (
+    Link,
+    Transport,
+    checked,
+    enter_lane,
+    link_errors,
+    with_tensors,
+)
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import frame, receive_frame
+from mqa_client.wire.steps import frame, receive_frame, spin_until_readable
 
 _WATCH_SECONDS = 0.05
 
@@ -55,6 +64,8 @@ class _Stream(Link):
 
 
 class _Lane(Link):
+    _open: ClassVar[WeakSet["_Lane"]] = WeakSet()
+
     def __init__(self, offer: pb.OpenLaneResponse) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         try:
@@ -63,32 +74,37 @@ class _Lane(Link):
         except BaseException:
             self._socket.close()
             raise
-        self._hung_up = select.poll()
-        self._hung_up.register(self._socket, select.POLLIN)
+        self._readable = select.poll()
+        self._readable.register(self._socket, select.POLLIN)
+        self._open.add(self)
 
     def exchange(self, request: pb.RunStepsRequest) -> Any:
         with link_errors():
             self._socket.settimeout(request.timeout or None)
             self._socket.sendall(frame(request.SerializeToString()))
+            if len(self._open) == 1:  # Several would only fight for the GIL.
+                spin_until_readable(self._readable)
             return pb.RunStepsResponse.FromString(receive_frame(self._socket))
 
     def is_open(self) -> bool:
-        return not self._hung_up.poll(0)
+        return not self._readable.poll(0)
 
     def close(self) -> None:
+        self._open.discard(self)
         self._socket.close()
 
 
 class BlockingTransport(Transport[_Stream | _Lane]):
     _open_channel = staticmethod(grpc.insecure_channel)
 
-    def send(self, request: Any, timeout: float | None, step: pb.Step | None = None) -> Any:
-        with self._fenced(request):
-            if not self._needs_link(request, step):
-                return self._unary(request, timeout)
-            link = self._idle_link() or self._new_link(timeout)
+    def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
+        with self._fenced(rpc):
+            if not self._needs_link(rpc, step):
+                reply = self._unary(rpc)
+                return reply if rpc.tensors is None else with_tensors(reply)
+            link = self._idle_link() or self._new_link(rpc.timeout)
             with self._using(link):
-                outcome = link.unpack(link.exchange(link.pack(request, timeout, step)))
+                outcome = link.unpack(link.exchange(link.pack(rpc, step)))
             return checked(outcome)
 
     def close(self) -> None:
@@ -97,5 +113,5 @@ class BlockingTransport(Transport[_Stream | _Lane]):
 
     def _new_link(self, timeout: float | None) -> _Stream | _Lane:
         if self._lane:
-            return _Lane(self._unary(pb.OpenLaneRequest(), timeout))
+            return _Lane(self._unary(Rpc(pb.OpenLaneRequest(), timeout)))
         return _Stream(self._rpc("RunSteps"))
