@@ -42,7 +42,7 @@ def kernel_times() -> dict[str, float]:
 
 
 def latencies(
-    calls: dict[str, Callable[[], object]], rounds: int = 5, count: int = 100
+    calls: dict[str, Callable[[], object]], rounds: int = 3, count: int = 100
 ) -> dict[str, np.ndarray]:
     """Microseconds. The calls take turns, and each turn's first few are not counted."""
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -138,33 +138,28 @@ def plot(lines: dict[str, list[Line]], path: str) -> None:
     figure.savefig(path)
 
 
-def measure_paths(kernels: dict[str, float], cpus: Sequence[int]) -> list[Line]:
+def measure(title: str, kernels: dict[str, float], cpus: Sequence[int]) -> list[Line]:
     with running_server(cpus) as (address, pid), running_echo(cpus) as echoes:
         lines = list(paths(address, echoes, kernels))
-        if cpus:
-            return lines
-        print_table(f"A step of {LAYERS} layers, ms", whole_steps(address))
-        print_table(
-            "Under load",
-            [
-                sixteen_clients(address),
-                decode_beside_prefill(address),
-                memory_over_many_calls(address, pid),
-            ],
-        )
+        print_table(f"One call, µs; {title}", lines)
+        if not cpus:
+            print_table(f"A step of {LAYERS} layers, ms", whole_steps(address))
+            checks = (
+                sixteen_clients,
+                decode_beside_prefill,
+                partial(memory_over_many_calls, pid=pid),
+            )
+            print_table("Under load", (check(address) for check in checks))
     return lines
 
 
 if __name__ == "__main__":
     print_setup()
-    kernels = kernel_times()
+    kernels, cpus = kernel_times(), sorted(os.sched_getaffinity(0))
     torch.cuda.empty_cache()
-    tables = {"any CPU": measure_paths(kernels, ())}
-    two = sorted(os.sched_getaffinity(0))[:2]
+    tables = {"any CPU": measure("any CPU", kernels, ())}
     for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), two)
-    tables["both ends on two CPUs"] = measure_paths(kernels, two)
-    for title, lines in tables.items():
-        print_table(f"One call, µs; {title}", lines)
+        os.sched_setaffinity(int(thread), cpus[:2])
+    tables["both ends on two CPUs"] = measure("both ends on two CPUs", kernels, cpus[:2])
     if sys.argv[1:]:
         plot(tables, sys.argv[1])

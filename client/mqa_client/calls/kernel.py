@@ -1,0 +1,70 @@
+"""The one way in which logits, select and attend are called. It is on every layer's path."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from mqa_client.calling import Call, Rpc
+from mqa_client.errors import InvalidArgument
+from mqa_client.handles import Source
+from mqa_client.messages import build, enum_name
+from mqa_client.results import Timings
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.steps import LAYER_TENSORS
+from mqa_client.wire.tensors import as_array, fill_tensor
+
+_BATCH = frozenset(pb.Batch.DESCRIPTOR.fields_by_name)
+
+
+def call_kernel(
+    source: Source, kind: type[Any], arguments: Mapping[str, Any], timeout: float | None
+) -> Call[tuple[Any, dict[str, Any]]]:
+    """Returns the reply, and the fields of its result that are tensors or common to all."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    layer, slots = given.pop("layer", None), given.pop("slots", None)
+    tensors = {name: given.pop(name) for name in given.keys() & LAYER_TENSORS}
+    batch = {name: given.pop(name) for name in given.keys() & _BATCH}
+    is_plain = all(type(value) in (int, float, bool, str) for value in given.values())
+    encode: Callable[..., bytes] = _remembered_options if is_plain else _options
+    request = kind.FromString(encode(kind, **given))
+
+    source._name_keys(request.cache, layer)
+    for name, value in batch.items():
+        fill_tensor(getattr(request.batch, name), as_array(name, value))
+    if slots is not None:
+        fill_tensor(request.append.slots, as_array("slots", slots))
+    arrays = {name: as_array(name, value) for name, value in tensors.items()}
+    reply, results = yield Rpc(request, timeout, arrays)
+
+    ran, took = reply.execution, reply.timings
+    return reply, results | {
+        "backend": enum_name(pb.Backend, ran.backend),
+        "schedule": enum_name(pb.Schedule, ran.schedule),
+        "split_kv": ran.split_kv,
+        "timings": Timings(
+            validate=took.validate,
+            queue=took.queue,
+            copy_in=took.copy_in,
+            kernel=took.kernel,
+            copy_out=took.copy_out,
+        ),
+    }
+
+
+def _options(
+    kind: type[Any],
+    split_kv: object = None,
+    schedule: object = None,
+    backend: object = None,
+    **rest: object,
+) -> bytes:
+    """A request with no cache and no tensors."""
+    if split_kv is not None and schedule == "balanced":
+        raise InvalidArgument(
+            f"split_kv is {split_kv!r}; it cannot be set with the balanced (VarCtx) schedule"
+        )
+    execution = build(pb.Execution, split_kv=split_kv, schedule=schedule, backend=backend)
+    return bytes(build(kind, execution=execution, **rest).SerializeToString())
+
+
+_remembered_options = lru_cache(256, typed=True)(_options)
