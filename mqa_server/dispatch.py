@@ -190,20 +190,21 @@ class Dispatcher:
         for part in buckets.parts(call.plan):
             _ = part.uploaded
         caller.stopwatch.lap("copy_in")
-
-        def wait_and_pause() -> None:
-            staging.wait()
-            pause()
-
-        results = call.run(
-            cache, call.plan, call.slots, dict(zip(call.tensors, sent, strict=True)), wait_and_pause
-        )
+        tensors = dict(zip(call.tensors, sent, strict=True))
+        results = call.run(cache, call.plan, call.slots, tensors, partial(self._wait_and, pause))
         return self._fetch(results, caller, pause)
 
     def _run_job(self, job: Job, caller: Caller, pause: Pause) -> dict[str, Array]:
         sent = self._staging.send([bytes_of(x).numpy() for x in job.inputs], job.inputs, pause)
         caller.stopwatch.lap("copy_in")
-        return self._fetch(job.run(*sent) or {}, caller, pause)
+        return self._fetch(
+            job.run(*sent, pause=partial(self._wait_and, pause)) or {}, caller, pause
+        )
+
+    def _wait_and(self, pause: Pause) -> None:
+        """Launches return at once, so who is waiting shows only when the piece has run."""
+        self._staging.wait()
+        pause()
 
     def _fetch(
         self, results: dict[str, torch.Tensor], caller: Caller, pause: Pause

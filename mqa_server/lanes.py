@@ -13,15 +13,16 @@ import socket
 import socketserver
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import TOKEN_BYTES, frame, receive, receive_frame, spin_until_readable
+from mqa_client.wire.steps import TOKEN_BYTES, frame, frame_size, receive, spin_until_readable
 from mqa_server.errors import LimitExceeded, Stopping, check_limit
-from mqa_server.streams import Stream, Streams
+from mqa_server.streams import Streams
 
 _TOKEN_SECONDS = 10
 
@@ -89,14 +90,21 @@ class Lanes(socketserver.ThreadingUnixStreamServer):
                 partial(_is_connected, peer), partial(_hang_up, peer), memory
             ) as stream:
                 socket.send_fds(peer, [b"\0"], [file.fileno()])
-                self._answer(peer, stream)
+                for response in stream.answers(self._requests(peer)):
+                    peer.sendall(frame(response))
 
-    def _answer(self, peer: socket.socket, stream: Stream) -> None:
-        readable = select.poll()
+    def _requests(self, peer: socket.socket) -> Iterator[bytes | LimitExceeded]:
+        readable, limit = select.poll(), self._limits.max_request_bytes
         readable.register(peer, select.POLLIN)
         while True:
-            request = receive_frame(peer, self._limits.max_request_bytes)
-            peer.sendall(frame(stream.answer(request)))
+            if (size := frame_size(peer)) <= limit:
+                yield receive(peer, size)
+            else:
+                for done in range(0, size, limit):
+                    receive(peer, min(limit, size - done))
+                yield LimitExceeded(
+                    f"the request has {size} bytes; the limit, max_request_bytes, is {limit}"
+                )
             if len(self._streams) == 1:  # Several would only fight for the GIL.
                 spin_until_readable(readable)
 

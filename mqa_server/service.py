@@ -80,7 +80,7 @@ class Service:
     ) -> Iterator[bytes]:
         try:
             with self._streams.open(context.is_active, context.cancel) as stream:
-                yield from map(stream.answer, requests)
+                yield from stream.answers(requests)
         except (LimitExceeded, Stopping) as error:
             context.abort(*self._metrics.observe_failure("RunSteps", error))
 

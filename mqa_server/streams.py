@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from mqa_client.wire import service_pb2 as pb
@@ -10,7 +10,7 @@ from mqa_client.wire.steps import STEPS_PER_STREAM
 from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_server.dispatch import Dispatcher
-from mqa_server.errors import Cancelled, Expired, Stopping, check_limit
+from mqa_server.errors import Cancelled, Expired, LimitExceeded, Stopping, check_limit
 from mqa_server.fields import optional_field
 from mqa_server.metrics import Metrics
 from mqa_server.operations.prepared import Step
@@ -30,11 +30,24 @@ class Stream:
         self._is_connected = is_connected
         self._memory = memory
         self._steps: dict[int, Step] = {}
+        self.is_busy = False
+        self.is_stopping = False
 
-    def answer(self, data: bytes) -> bytes:
+    def answers(self, requests: Iterable[bytes | LimitExceeded]) -> Iterator[bytes]:
+        """A request that was too large to keep arrives as its error."""
+        for request in requests:
+            self.is_busy = True
+            yield self._answer(request)
+            self.is_busy = False
+            if self.is_stopping:
+                raise Stopping("the server is stopping")
+
+    def _answer(self, data: bytes | LimitExceeded) -> bytes:
         """From a `RunStepsRequest` to its `RunStepsResponse`."""
         name, stopwatch, response = "RunSteps", Stopwatch(), pb.RunStepsResponse()
         try:
+            if isinstance(data, LimitExceeded):
+                raise data
             request = pb.RunStepsRequest.FromString(data)
             step, kind = self._step(request), request.WhichOneof("call")
             if kind is None:
@@ -58,7 +71,9 @@ class Stream:
             return None
         if request.HasField("open"):
             place = check_int("step", request.step, 0, STEPS_PER_STREAM - 1)
-            self._steps[place] = Step(request.open.batch, optional_field(request.open, "slots"))
+            # A part of the request would keep all of it alive, tensors too.
+            opened = pb.Step.FromString(request.open.SerializeToString())
+            self._steps[place] = Step(opened.batch, optional_field(opened, "slots"))
         if request.step not in self._steps:
             raise InvalidArgument(f"step is {request.step}; no step has been opened there")
         return self._steps[request.step]
@@ -114,5 +129,7 @@ class Streams:
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
-            for hang_up in self._hang_ups.values():
-                hang_up()
+            for stream, hang_up in self._hang_ups.items():
+                stream.is_stopping = True
+                if not stream.is_busy:  # A busy one ends after its reply.
+                    hang_up()

@@ -1,5 +1,6 @@
 """Moving whole blocks, the same for both kinds of cache."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ def import_blocks(
     blocks = blocks_field(request, cache.spec.layout.block_bytes)
     ids = _block_ids(request, "block_ids", cache, (len(blocks),), distinct=True)
 
-    def run(ids: torch.Tensor, blocks: torch.Tensor) -> None:
+    def run(ids: torch.Tensor, blocks: torch.Tensor, pause: Callable[[], None]) -> None:
         layer[ids] = reorder_blocks(blocks, foreign.theirs, foreign.ours) if foreign else blocks
 
     return Job(run, [ids, blocks], handle=request.cache.handle), pb.ImportBlocksResponse()
@@ -48,7 +49,7 @@ def export_blocks(
     ids = _block_ids(request, "block_ids", cache, ("n",), distinct=False)
     host.check_reply(len(ids) * cache.spec.layout.block_bytes)
 
-    def run(ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    def run(ids: torch.Tensor, pause: Callable[[], None]) -> dict[str, torch.Tensor]:
         blocks = layer[ids]
         return {
             "blocks": reorder_blocks(blocks, foreign.ours, foreign.theirs) if foreign else blocks
@@ -68,10 +69,11 @@ def copy_blocks(host: Host, request: pb.CopyBlocksRequest) -> tuple[Job, pb.Copy
     step = max(1, len(sources) if overlap else min(len(sources), room // block_bytes))
     host.check_scratch(step * block_bytes)
 
-    def run(sources: torch.Tensor, targets: torch.Tensor) -> None:
+    def run(sources: torch.Tensor, targets: torch.Tensor, pause: Callable[[], None]) -> None:
         for some in layers.split(room // (step * block_bytes)):
             for read, written in zip(sources.split(step), targets.split(step), strict=True):
                 some[:, written] = some[:, read]
+                pause()
 
     return Job(run, [sources, targets], handle=request.handle), pb.CopyBlocksResponse()
 

@@ -65,7 +65,8 @@ class Job(NamedTuple):
     """A checked transfer, ready for the device."""
 
     run: Callable[..., dict[str, torch.Tensor] | None]
-    """Takes the inputs, on the device. Returns tensors by the name of their field in the reply."""
+    """Takes the inputs, on the device, and `pause` to call between pieces of long work. Returns
+    tensors by the name of their field in the reply."""
     inputs: Sequence[torch.Tensor]
     handle: pb.CacheHandle
 

@@ -73,7 +73,7 @@ def write(host: Host, request: pb.WriteRequest) -> tuple[Job, pb.WriteResponse]:
     descales = (optional_field(request, name, 1.0) for name in ("k_descale", "v_descale"))
     store = checked_write(source.spec, slots, tensors, *descales)
 
-    def run(*sent: torch.Tensor) -> None:
+    def run(*sent: torch.Tensor, pause: Callable[[], None]) -> None:
         store(source.cache, slots, dict(zip(tensors, sent, strict=True)))
 
     return Job(run, list(tensors.values()), request.cache.handle), pb.WriteResponse()

@@ -11,11 +11,11 @@ import numpy as np
 import psutil
 import pytest
 
-from mqa_client import Client, InvalidArgument
+from mqa_client import Client, InvalidArgument, ResourceExhausted
 from mqa_client.transport.base import enter_lane
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.service_pb2_grpc import MqaServiceStub
-from mqa_client.wire.steps import FRAME_HEADER, frame, receive_frame
+from mqa_client.wire.steps import frame, frame_size, receive
 from mqa_client.wire.tensors import encode_tensor
 from tests.service.support import busy_device, index_call, metric, wait_until
 
@@ -56,7 +56,7 @@ def appending(cache, offset=0, size=512):
 
 def exchange(peer, data):
     peer.sendall(frame(data))
-    return pb.RunStepsResponse.FromString(receive_frame(peer))
+    return pb.RunStepsResponse.FromString(receive(peer, frame_size(peer)))
 
 
 def lane_mappings():
@@ -136,10 +136,14 @@ def test_the_memory_cannot_be_shrunk_under_the_server(setup):
             file.truncate(0)
 
 
-def test_an_oversized_message_ends_its_lane(setup):
-    with lane_to(setup[0]) as (peer, _):
-        peer.sendall(FRAME_HEADER.pack(2**31))
-        assert peer.recv(1) == b""
+def test_an_oversized_request_is_refused_by_name_and_the_lane_goes_on(serve):
+    with tempfile.TemporaryDirectory() as folder:
+        server = serve(lane_dir=folder, lane_bytes=4096, max_request_bytes=10_000)
+        with server, Client(server.address, lane=True) as client:
+            cache = client.create_index_cache("index", layers=1, num_blocks=2)
+            with pytest.raises(ResourceExhausted, match="max_request_bytes, is 10000"):
+                cache.logits(**index_call(9, [3] * 9))
+            assert cache.logits(**index_call()).logits.shape == (1, 3)
 
 
 def test_a_client_that_leaves_in_mid_call_changes_and_leaks_nothing(setup, monkeypatch):

@@ -20,6 +20,7 @@ from mqa_client import (
     StaleHandle,
     Unavailable,
 )
+from mqa_kernels.indexer import torch_backend
 from tests.service.support import busy_device, index_call, keys_with_logits, metric, wait_until
 
 both_links = pytest.mark.parametrize("lane", [False, True], ids=["stream", "lane"])
@@ -247,3 +248,26 @@ def test_streams_are_bounded_and_end_with_the_server(serve, lane_dir, lane):
             second.index_cache("index").step(**BATCH).logits(**layer_call(0))
     with first, pytest.raises(Unavailable):
         step.logits(**layer_call(0))
+
+
+@both_links
+def test_a_call_under_way_is_answered_before_the_server_stops(serve, lane_dir, lane, monkeypatch):
+    server, stopping = serve(lane_dir=lane_dir), []
+    with Client(server.address, lane=lane) as client, ThreadPoolExecutor(1) as pool:
+        step = client.create_index_cache("index", layers=1, num_blocks=2).step(**BATCH)
+        monkeypatch.setattr(
+            torch_backend,
+            "logits",
+            lambda *_: (stopping.append(pool.submit(server.stop)), time.sleep(0.5)),
+        )
+        assert step.logits(**layer_call(0)).logits.shape == (1, 3)
+        stopping[0].result()
+
+
+def test_a_client_that_is_dropped_gives_its_stream_back(serve):
+    with serve() as server:
+        cache = Client(server.address).create_index_cache("index", layers=1, num_blocks=2)
+        cache.step(**BATCH).logits(**layer_call(0))
+        assert metric(server, "mqa_streams") == 1
+        del cache
+        wait_until(lambda: metric(server, "mqa_streams") == 0)

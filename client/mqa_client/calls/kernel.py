@@ -59,7 +59,7 @@ def _options(
     **rest: object,
 ) -> bytes:
     """A request with no cache and no tensors."""
-    if split_kv is not None and schedule == "balanced":
+    if split_kv is not None and isinstance(schedule, str) and schedule == "balanced":
         raise InvalidArgument(
             f"split_kv is {split_kv!r}; it cannot be set with the balanced (VarCtx) schedule"
         )

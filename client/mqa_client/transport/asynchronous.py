@@ -31,7 +31,14 @@ class _Stream(Link):
         # If the stream has ended, the read says why.
         with suppress(asyncio.InvalidStateError, grpc.RpcError):
             await self._call.write(request)
-        if (response := await self._call.read()) is grpc.aio.EOF:
+        try:
+            response = await self._call.read()
+        except asyncio.CancelledError:
+            # gRPC raises this when the channel is closed too.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise Unavailable("the stream was closed") from None
+        if response is grpc.aio.EOF:
             raise Unavailable("the server ended the stream")
         return response
 

@@ -24,6 +24,8 @@ _CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_mes
 _KERNELS = {pb.LogitsRequest: "logits", pb.SelectRequest: "select", pb.AttendRequest: "attend"}
 _WRITES = (pb.WriteRequest, pb.ImportBlocksRequest, pb.CopyBlocksRequest)
 _HANDSHAKE_SECONDS = 10
+_MAX_IDLE_LINKS = 8
+"""Each takes one of the server's `max_streams`, which all clients share."""
 _RANDOM = random.SystemRandom()
 
 
@@ -113,7 +115,7 @@ class Transport(Generic[L]):
             link.close()  # Its reply may still come, and would be taken for the next call's.
             raise
         with self._lock:
-            if self._closed:
+            if self._closed or len(self._idle) >= _MAX_IDLE_LINKS:
                 link.close()
             else:
                 self._idle.append(link)
@@ -144,9 +146,13 @@ class Transport(Generic[L]):
         """Refuses further calls. Returns the channel to close, if there is one."""
         with self._lock:
             self._closed = True
-            while self._idle:
-                self._idle.pop().close()
+            close_all(self._idle)
             return self._channel
+
+
+def close_all(links: list[L]) -> None:
+    while links:
+        links.pop().close()
 
 
 def with_tensors(reply: Any, memory: memoryview | None = None) -> tuple[Any, dict[str, Array]]:

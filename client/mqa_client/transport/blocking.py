@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from typing import Any, ClassVar
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 import grpc
 
@@ -16,12 +16,13 @@ from mqa_client.transport.base import (
     Link,
     Transport,
     checked,
+    close_all,
     enter_lane,
     link_errors,
     with_tensors,
 )
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import frame, receive_frame, spin_until_readable
+from mqa_client.wire.steps import frame, frame_size, receive, spin_until_readable
 
 _WATCH_SECONDS = 0.05
 
@@ -84,7 +85,7 @@ class _Lane(Link):
             self._socket.sendall(frame(request.SerializeToString()))
             if len(self._open) == 1:  # Several would only fight for the GIL.
                 spin_until_readable(self._readable)
-            return pb.RunStepsResponse.FromString(receive_frame(self._socket))
+            return pb.RunStepsResponse.FromString(receive(self._socket, frame_size(self._socket)))
 
     def is_open(self) -> bool:
         return not self._readable.poll(0)
@@ -96,6 +97,11 @@ class _Lane(Link):
 
 class BlockingTransport(Transport[_Stream | _Lane]):
     _open_channel = staticmethod(grpc.insecure_channel)
+
+    def __init__(self, address: str, timeout: float | None, lane: bool) -> None:
+        super().__init__(address, timeout, lane)
+        # A stream's threads would outlive a client that is dropped without being closed.
+        finalize(self, close_all, self._idle)
 
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         with self._fenced(rpc):

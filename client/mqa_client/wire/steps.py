@@ -54,7 +54,7 @@ def spin_until_readable(poller: "select.poll") -> None:
 
 
 def receive(peer: socket.socket, size: int) -> bytes:
-    data = peer.recv(size, socket.MSG_WAITALL)
+    data = b""
     while len(data) < size:
         if not (more := peer.recv(size - len(data), socket.MSG_WAITALL)):
             raise ConnectionResetError("the other end closed the lane")
@@ -62,8 +62,6 @@ def receive(peer: socket.socket, size: int) -> bytes:
     return data
 
 
-def receive_frame(peer: socket.socket, limit: int = 2**31) -> bytes:
-    (size,) = FRAME_HEADER.unpack(receive(peer, FRAME_HEADER.size))
-    if size > limit:
-        raise ConnectionAbortedError(f"a message has {size} bytes; the limit is {limit}")
-    return receive(peer, size) if size else b""
+def frame_size(peer: socket.socket) -> int:
+    size: int = FRAME_HEADER.unpack(receive(peer, FRAME_HEADER.size))[0]
+    return size
