@@ -332,7 +332,7 @@ class TestRows:
 
 class TestSlots:
     def test_only_padding_may_repeat(self):
-        assert Slots([-1, 63, -1, 0], 64, CPU).uploaded.tolist() == [-1, 63, -1, 0]
+        assert Slots([-1, 63, -1, 0], 64, CPU).uploaded[0].tolist() == [-1, 63, -1, 0]
         with refused("slots holds 5 more than once"):
             Slots([5, -1, 5], 64, CPU)
 
@@ -354,7 +354,7 @@ class TestSlots:
         array = np.array([3])
         slots = Slots(array, 64, CPU)
         array[0] = 999
-        assert slots.uploaded.tolist() == [3]
+        assert slots.uploaded[0].tolist() == [3]
 
 
 class TestDevice:
