@@ -18,7 +18,7 @@ from mqa_client import Client, MqaError, Timings
 from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_choice
 from mqa_server.cli import workload
-from mqa_server.cli.common import exit_on
+from mqa_server.cli.common import AddressOption, exit_on
 from mqa_server.cli.workload import Shape, Workload
 
 STAGES = tuple(field.name for field in fields(Timings))
@@ -44,7 +44,7 @@ class Measurement:
 
 def bench(
     command: typer.Context,
-    address: workload.Address = "localhost:50051",
+    address: AddressOption = "localhost:50051",
     path: Annotated[str, typer.Option(help="unary, stream or lane.")] = "unary",
     concurrency: Annotated[
         int, typer.Option(min=1, max=256, help="Clients, each with one call in flight.")

@@ -6,6 +6,9 @@ from typing import Annotated
 
 import typer
 
+AddressOption = Annotated[
+    str, typer.Option(envvar="MQA_ADDRESS", help="The server's host and port.")
+]
 DeviceOption = Annotated[
     str, typer.Option(envvar="MQA_DEVICE", help="auto, cpu or cuda:N (AMD too).")
 ]

@@ -18,7 +18,7 @@ from mqa_client.wire.tensors import Array
 from mqa_kernels import MAX_SPLIT_KV, InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_server.cli import workload
-from mqa_server.cli.common import exit_on
+from mqa_server.cli.common import AddressOption, exit_on
 from mqa_server.cli.workload import Shape, Workload
 from mqa_server.tuning import SCHEDULES, Key, TuningTable, bucket
 
@@ -39,7 +39,7 @@ class Trial(NamedTuple):
 def tune(
     command: typer.Context,
     output: Annotated[Path, typer.Option(help="The table to write, or to add to.")],
-    address: workload.Address = "localhost:50051",
+    address: AddressOption = "localhost:50051",
     split_kv: Annotated[
         list[int] | None,
         typer.Option(help="A value to try; by default 1, 2, 4 ... 256. May be repeated."),

@@ -194,7 +194,6 @@ def _option(help: str, *flags: str) -> Any:
     return typer.Option(*flags, help=help, rich_help_panel="Shape")
 
 
-Address = Annotated[str, typer.Option(envvar="MQA_ADDRESS", help="The server's host and port.")]
 Operation = Annotated[str, _option("logits, select or attend.")]
 Format = Annotated[
     str | None, _option("By default fp8_e4m3fn, or bfloat16 for attend.", "--format", "--dtype")
