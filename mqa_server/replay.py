@@ -1,23 +1,27 @@
-"""Runs small calls as captured graphs: one copy in, the kernels, one copy out, in one launch.
+"""Runs small calls as captured graphs, which launch all their kernels and small copies at once.
 
 A graph's addresses and launch sizes are fixed, yet one serves every layer and many steps. The plan
 is padded to a bucket and travels with the inputs. The cache is the whole pool, and a layer is
-reached by adding its first block to the plan's block ids.
+reached by adding its first block to the plan's block ids. The queries and the first result,
+which are most of the bytes, are copied outside the graph, so that they can lie in any lane.
 """
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from mqa_client.wire.tensors import Array
-from mqa_kernels import buckets
+from mqa_kernels import AttentionPlan, buckets
 from mqa_server.operations.prepared import Prepared
 from mqa_server.registry import Cache
 from mqa_server.staging import (
     STAGING_BYTES,
     Bytes,
+    PinnedLane,
     Staging,
     bytes_of,
     host_view_like,
@@ -46,7 +50,7 @@ class Replayable:
         if call.slots is not None:
             arrays.append((call.slots.host, (call.slots.host >= 0) * cache.num_slots))
         plan_likes = [torch.empty(a.shape, dtype=torch.int32, device="meta") for a, _ in arrays]
-        self.likes = [*plan_likes, *call.tensors.values()]
+        self.likes = [*plan_likes, *[*call.tensors.values()][::-1]]  # The queries come last.
         *self.starts, self.size = offsets(like.nbytes for like in self.likes)
         self.tensor_starts = self.starts[len(arrays) :]
         self.words, self.layer_step = np.zeros((2, self.tensor_starts[0] // 4), np.int32)
@@ -64,17 +68,27 @@ class Replayable:
             or cache.layers * cache.num_slots >= 2**31
             or not 0 < max(inputs, call.reply_bytes) <= STAGING_BYTES // 2
             or call.scratch_bytes > MAX_SCRATCH_BYTES
+            # A graph cannot pause, and even a few rows take long over a long context.
+            or (isinstance(call.plan, AttentionPlan) and any(call.plan.cuts))
         ):
             return None
         replayable = cls(call, cache)
         return replayable if replayable.size <= STAGING_BYTES else None
 
 
-class _Graph:
-    def __init__(self) -> None:
-        self.calls = 0
-        self.captured: torch.cuda.CUDAGraph | None = None
-        self.results: dict[str, Array] = {}
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    queries: torch.Tensor
+    first_result: torch.Tensor
+    """Like `queries`, bytes on the device."""
+    results: dict[str, Array]
+    """Their places in pinned memory."""
+
+
+@dataclass
+class _Shape:
+    calls: int = 0
+    captured: _Captured | None = None
 
 
 class Graphs:
@@ -85,7 +99,7 @@ class Graphs:
         self._out = Staging(staging.device)
         self._inputs = torch.empty(STAGING_BYTES, dtype=torch.uint8, device=staging.device)
         self._stream = torch.cuda.Stream(staging.device)
-        self._graph = lru_cache(MAX_GRAPHS)(lambda _: _Graph())
+        self._shape = lru_cache(MAX_GRAPHS)(lambda _: _Shape())
         self._latest: torch.cuda.CUDAGraph | None = None
 
     def run(
@@ -96,41 +110,50 @@ class Graphs:
         layer: int,
         payloads: Sequence[Bytes],
         stopwatch: Stopwatch,
+        lane: PinnedLane | None,
     ) -> dict[str, Array] | None:
-        """Returns views of pinned memory, good until the next call has the device.
-
-        Or None, when a shape is first seen: that call may have to compile, or be the only one.
-        """
-        graph = self._graph(replayable.key)
-        graph.calls += 1
-        if graph.calls == 1:
+        """Returns None when a shape is first seen: it may have to compile, or never come again."""
+        shape = self._shape(replayable.key)
+        shape.calls += 1
+        if shape.calls == 1:
             return None
+        shape.captured = shape.captured or self._capture(call, replayable, cache)
+        graph, queries, first_result, places = shape.captured
 
         staged = self._in.array
         words = staged[: replayable.words.nbytes].view(np.int32)
         np.multiply(replayable.layer_step, layer, out=words)
         words += replayable.words
-        for start, payload in zip(replayable.tensor_starts, payloads, strict=True):
+        source = lane.find(payloads[0]) if lane else None
+        to_stage = payloads if source is None else payloads[1:]
+        for start, payload in zip(replayable.tensor_starts, reversed(to_stage), strict=False):
             staged.data[start : start + len(payload)] = payload
+        if source is None:
+            source = self._in.pinned[replayable.starts[-1] :][: len(payloads[0])]
         stopwatch.lap("copy_in")
 
-        (graph.captured or self._capture(graph, call, replayable, cache)).replay()
+        size = first_result.nbytes
+        target = lane if lane and size <= len(lane.array) else self._out
+        queries.copy_(source, non_blocking=True)
+        graph.replay()
+        target.pinned[:size].copy_(first_result, non_blocking=True)
         self._in.wait()
         stopwatch.lap("kernel")
 
-        results = dict(graph.results)
+        (name, first), *others = places.items()
+        # A lane's first result is now where its reply will point. The rest must outlast the turn.
+        first = np.ndarray(first.shape, first.dtype, lane.array) if target is lane else first.copy()
+        results = {name: first} | {name: array.copy() for name, array in others}
         if "slots" in results:
             results["slots"] -= (results["slots"] >= 0) * np.int32(layer * cache.num_slots)
         return results
 
-    def _capture(
-        self, graph: _Graph, call: Prepared, replayable: Replayable, cache: Cache
-    ) -> torch.cuda.CUDAGraph:
+    def _capture(self, call: Prepared, replayable: Replayable, cache: Cache) -> _Captured:
         places = zip(replayable.starts, replayable.likes, strict=True)
         views = iter([view_like(self._inputs, start, like) for start, like in places])
         plan = buckets.reading(replayable.plan, views)
         slots = None if call.slots is None else call.slots.reading([next(views)])
-        tensors = dict(zip(call.tensors, views, strict=True))
+        tensors = dict(zip([*call.tensors][::-1], views, strict=True))
         whole_pool = cache.spec.wrap(cache.pool.flatten(0, 1))
 
         captured = torch.cuda.CUDAGraph()
@@ -139,17 +162,18 @@ class Graphs:
             pool = self._latest.pool() if self._latest else None
             captured.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                self._inputs[: replayable.size].copy_(
-                    self._in.pinned[: replayable.size], non_blocking=True
-                )
+                small = replayable.starts[-1]
+                self._inputs[:small].copy_(self._in.pinned[:small], non_blocking=True)
                 results = call.run(whole_pool, plan, slots, tensors, lambda: None)
-                packed = torch.cat([bytes_of(result) for result in results.values()])
-                self._out.pinned[: len(packed)].copy_(packed, non_blocking=True)
+                first, *others = map(bytes_of, results.values())
+                starts = offsets(result.nbytes for result in results.values())
+                for start, other in zip(starts[1:], others, strict=False):
+                    self._out.pinned[start:][: len(other)].copy_(other, non_blocking=True)
             finally:
                 captured.capture_end()
-        start = 0
-        for name, result in results.items():
-            graph.results[name] = host_view_like(self._out.array, start, result)
-            start += result.nbytes
-        graph.captured = self._latest = captured
-        return captured
+        self._latest = captured
+        fetched = {
+            name: host_view_like(self._out.array, start, result)
+            for start, (name, result) in zip(starts, results.items(), strict=False)
+        }
+        return _Captured(captured, bytes_of(tensors["q"]), first, fetched)

@@ -85,5 +85,6 @@ def _run(
     tensors: Tensors,
     pause: Callable[[], None],
 ) -> dict[str, torch.Tensor]:
-    output, lse = mqa_kernels.attend(tensors["q"], cache, plan, _with_per_head(scoring, tensors))
+    scoring = _with_per_head(scoring, tensors)
+    output, lse = mqa_kernels.attend(tensors["q"], cache, plan, scoring, between_runs=pause)
     return {"output": output, "lse": lse} if with_lse else {"output": output}

@@ -76,7 +76,8 @@ def _run_logits(
     cache: IndexCache, plan: LogitsPlan, _: Any, tensors: Tensors, pause: Callable[[], None]
 ) -> dict[str, torch.Tensor]:
     q, weights, q_scales = tensors["q"], tensors["weights"], tensors.get("q_scales")
-    return {"logits": mqa_kernels.mqa_logits(q, weights, cache, plan, q_scales=q_scales)}
+    result = mqa_kernels.mqa_logits(q, weights, cache, plan, q_scales=q_scales, between_runs=pause)
+    return {"logits": result}
 
 
 def _run_select(

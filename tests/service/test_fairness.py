@@ -3,8 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
-from mqa_client import Client, DeadlineExceeded
+import mqa_kernels
+from mqa_client import Client, DeadlineExceeded, StaleHandle
+from mqa_kernels import runs
 from mqa_kernels.indexer import torch_backend
 from mqa_server import dispatch, service
 from tests.service.support import index_call, keys_with_logits, metric, wait_until
@@ -31,6 +34,81 @@ def test_a_decode_runs_between_the_row_groups_of_a_prefill(serve, monkeypatch):
         assert decodes[0].result().logits.shape == (1, 3)
     assert order == [4, 1, 4, 4]
     assert chosen.indices.tolist() == [[0]] * 12
+
+
+def filled_cache(client, operation):
+    """Makes a cache of 256 keys. Returns a function that makes a call of so many rows on it."""
+    slots, batch = range(256), {"block_tables": [[0, 1, 2, 3]], "context_lens": [256]}
+    q, weights = torch.randn(192, 8, 128), torch.randn(192, 8)
+    if operation == "logits":
+        cache = client.create_index_cache("c", layers=1, num_blocks=4)
+        cache.write(layer=0, keys=torch.randn(256, 128), slots=slots)
+        return lambda n: cache.logits(layer=0, q=q[:n], weights=weights[:n], **batch).logits
+    cache = client.create_kv_cache("c", layers=1, num_blocks=4, kv_heads=1, head_dim=128)
+    keys, values = torch.randn(2, 256, 1, 128)
+    cache.write(layer=0, keys=keys, values=values, slots=slots)
+    return lambda n: cache.attend(layer=0, q=q[:n], **batch).output
+
+
+def arrive_in_first_run(monkeypatch, server, pool, other):
+    """Makes `other` queue while the next call is in its first run. Its future joins the list."""
+    futures, before = [], runs.Pacer.before
+
+    def arriving(pacer, pairs):
+        before(pacer, pairs)
+        if not futures:
+            futures.append(pool.submit(other))
+            wait_until(lambda: metric(server, "mqa_queue_depth") == 1)
+
+    monkeypatch.setattr(runs, "TORCH_RUN_FLOPS", 10**7)
+    monkeypatch.setattr(runs.Pacer, "before", arriving)
+    return futures
+
+
+@pytest.mark.parametrize("operation", ["attend", "logits"])
+def test_a_decode_runs_inside_a_long_call_and_neither_changes(serve, monkeypatch, operation):
+    name, finished = {"attend": "attend", "logits": "mqa_logits"}[operation], []
+    kernel = getattr(mqa_kernels, name)
+
+    def recording(q, *arguments, **options):
+        result = kernel(q, *arguments, **options)
+        finished.append(len(q))
+        return result
+
+    with serve() as server, Client(server.address) as client, ThreadPoolExecutor(1) as pool:
+        call = filled_cache(client, operation)
+        prefill, decode = call(192), call(1)
+        monkeypatch.setattr(mqa_kernels, name, recording)
+        others = arrive_in_first_run(monkeypatch, server, pool, lambda: call(1))
+        np.testing.assert_array_equal(call(192), prefill)
+        np.testing.assert_array_equal(others[0].result(), decode)
+    assert finished == [1, 192]
+
+
+@pytest.mark.parametrize("operation", ["attend", "logits"])
+def test_a_long_call_ends_when_its_cache_is_deleted_in_a_pause(serve, monkeypatch, operation):
+    with serve() as server, Client(server.address) as client, ThreadPoolExecutor(1) as pool:
+        call = filled_cache(client, operation)
+        arrive_in_first_run(monkeypatch, server, pool, lambda: client.delete_cache("c"))
+        with pytest.raises(StaleHandle):
+            call(192)
+        assert filled_cache(client, operation)(1).shape[0] == 1
+
+
+@pytest.mark.gpu
+def test_a_long_attention_call_of_few_bytes_pauses_and_is_not_replayed(serve, monkeypatch):
+    pauses, wait_and = [], dispatch.Dispatcher._wait_and
+    monkeypatch.setattr(
+        dispatch.Dispatcher, "_wait_and", lambda *a: (pauses.append(1), wait_and(*a))
+    )
+    with serve("cuda") as server, Client(server.address) as client:
+        cache = client.create_kv_cache("c", layers=1, num_blocks=1, kv_heads=8, head_dim=64)
+        q, tables = torch.randn(256, 64, 64).bfloat16(), np.zeros((1, 8192), int)
+        for _ in range(3):
+            pauses.clear()
+            cache.attend(layer=0, q=q, block_tables=tables, context_lens=[2**19], split_kv=8)
+            assert pauses
+        assert metric(server, "mqa_graph_replays_total") == 0
 
 
 def test_a_large_transfer_pauses_between_its_pieces(serve, monkeypatch):

@@ -12,6 +12,7 @@ from mqa_kernels.attention.scoring import Scoring
 from mqa_kernels.checks import FLOAT_DTYPES, check_planned_for, check_same_device, check_tensor
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.floats import FP8_BY_DTYPE
+from mqa_kernels.runs import Pause
 
 
 class Attention(NamedTuple):
@@ -38,12 +39,16 @@ def attend(
     scoring: Scoring | None = None,
     *,
     out: torch.Tensor | None = None,
+    between_runs: Pause | None = None,
 ) -> Attention:
     """Attends each row of `q` `[rows, heads, head_dim]` to the keys in its range.
 
     Head h reads KV head `h // (heads / kv_heads)`. The output has the dtype of `out` if that is
     given, else of `q`, or bfloat16 for FP8 queries. Unlike logits, it rounds differently under
     different plans.
+
+    With `between_runs`, a long call is launched in runs, and that is called before each but the
+    first. The result is the same bit for bit.
     """
     scoring = scoring or Scoring()
     check_planned_for(cache, plan)
@@ -59,5 +64,5 @@ def attend(
     sinks, slopes = (None if x is None else x.contiguous() for x in per_head.values())
     scoring = replace(scoring, sinks=sinks, alibi_slopes=slopes)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-    backends.load(plan.backend).attend(q.contiguous(), cache, plan, scoring, out, lse)
+    backends.load(plan.backend).attend(q.contiguous(), cache, plan, scoring, between_runs, out, lse)
     return Attention(out, lse)

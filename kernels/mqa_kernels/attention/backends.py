@@ -9,6 +9,7 @@ from mqa_kernels.attention.cache import KVCache
 from mqa_kernels.attention.plan import AttentionPlan
 from mqa_kernels.attention.scoring import Scoring
 from mqa_kernels.device import Backend, Device
+from mqa_kernels.runs import Pause
 
 
 class AttentionBackend(Protocol):
@@ -18,10 +19,11 @@ class AttentionBackend(Protocol):
         cache: KVCache,
         plan: AttentionPlan,
         scoring: Scoring,
+        pause: Pause | None,
         output: torch.Tensor,
         lse: torch.Tensor,
     ) -> None:
-        """Fills every row of `output` and `lse`."""
+        """Fills every row of `output` and `lse`. Calls `pause` between runs of long work."""
 
     def write(
         self,

@@ -1,6 +1,7 @@
 """The host's share of attention: checking a batch and dividing it, once for all layers."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.kv_layout import KVLayout
 from mqa_kernels.rows import MAX_CONTEXT, Rows
+from mqa_kernels.runs import ATTENTION_RUN_FLOPS, cut_runs
 from mqa_kernels.schedule import Groups, Schedule, check_split
 from mqa_kernels.upload import Uploadable
 
@@ -59,6 +61,30 @@ class AttentionPlan(Uploadable):
     @property
     def arrays(self) -> list[Indices]:
         return [self.rows.block_tables, self.merges, *(launch.items for launch in self.launches)]
+
+    @property
+    def pair_flops(self) -> int:
+        """The work of one row on one key."""
+        return 4 * self.heads * self.layout.head_dim
+
+    @cached_property
+    def cuts(self) -> tuple[tuple[int, ...], ...]:
+        """For each launch, the items at which a call that pauses starts a new run."""
+        most_pairs = len(self.rows) * self.rows.block_tables.shape[1] * self.layout.block_size
+        if self.kernel == "paged_decode" or most_pairs * self.pair_flops <= ATTENTION_RUN_FLOPS:
+            return ((),) * len(self.launches)
+        return tuple(map(self._cuts, self.launches))
+
+    def _cuts(self, launch: Launch) -> tuple[int, ...]:
+        row_count, first_tile, stop_tile = launch.items[:, [1, 5, 6]].T
+        pairs = row_count * (stop_tile - first_tile) * launch.settings.tile
+        wave = _wave(self.device, launch.settings, self.layout.kv_heads)
+        return cut_runs(pairs * self.pair_flops, wave, ATTENTION_RUN_FLOPS)
+
+
+def _wave(device: Device, settings: TileSettings, kv_heads: int) -> int:
+    """Pieces that run at once. Each takes a program for every KV head."""
+    return max(1, device.compute_units * settings.programs_per_unit // kv_heads)
 
 
 def suits_paged_decode(rows: Rows, heads: int, layout: KVLayout) -> bool:
@@ -211,8 +237,7 @@ class _Divider:
         return np.asarray(partials.cumsum() - partials)
 
     def _programs(self, settings: TileSettings) -> int:
-        """Pieces that run at once. Each takes a program for every KV head."""
-        return max(1, self.device.compute_units * settings.programs_per_unit // self.kv_heads)
+        return _wave(self.device, settings, self.kv_heads)
 
     def _splits(self, groups: Groups, settings: TileSettings) -> Indices:
         if self.split_kv:

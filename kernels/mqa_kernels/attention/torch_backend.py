@@ -8,6 +8,7 @@ from mqa_kernels.attention.plan import AttentionPlan
 from mqa_kernels.attention.scoring import Scoring
 from mqa_kernels.device import Device
 from mqa_kernels.formats.kv_layout import KVLayout
+from mqa_kernels.runs import Pacer, Pause
 from mqa_kernels.schedule import Groups
 
 _ROWS_AT_ONCE = 64
@@ -19,6 +20,7 @@ def attend(
     cache: KVCache,
     plan: AttentionPlan,
     scoring: Scoring,
+    pause: Pause | None,
     output: torch.Tensor,
     lse: torch.Tensor,
 ) -> None:
@@ -26,6 +28,7 @@ def attend(
     by_kv_head = (layout.kv_heads, plan.heads // layout.kv_heads)
     per_row = np.stack([plan.rows.starts, plan.rows.ends, plan.rows.first_new])
     tables, bounds = plan.device.upload(plan.rows.block_tables, per_row[..., None, None, None])
+    pacer = Pacer(pause, plan.pair_flops)
     for rows, sequence, span in Groups.of(plan.rows, _ROWS_AT_ONCE).spans():
         starts, ends, first_new = bounds[:, rows]
         queries = q[rows].float().unflatten(1, by_kv_head) * scoring.score_scale(layout.head_dim)
@@ -36,6 +39,7 @@ def attend(
             log_total[:] = scoring.sinks.view(*by_kv_head, 1)
         for first in span[::_KEYS_AT_ONCE]:
             positions = torch.arange(first, min(first + _KEYS_AT_ONCE, span.stop), device=q.device)
+            pacer.before(len(queries) * len(positions))
             blocks = tables[sequence, positions // layout.block_size].long()
             keys, values = cache.gather(blocks * layout.block_size + positions % layout.block_size)
             scores = torch.einsum("rhgd,nhd->rhgn", queries, keys)

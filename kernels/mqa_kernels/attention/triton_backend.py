@@ -18,6 +18,7 @@ from mqa_kernels.attention.scoring import Scoring
 from mqa_kernels.device import Device
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.launch import LaunchSettings, launch
+from mqa_kernels.runs import Pause, in_runs
 
 
 class CacheArgs(NamedTuple):
@@ -90,6 +91,7 @@ def attend(
     cache: KVCache,
     plan: AttentionPlan,
     scoring: Scoring,
+    pause: Pause | None,
     output: torch.Tensor,
     lse: torch.Tensor,
 ) -> None:
@@ -113,7 +115,7 @@ def attend(
         result,
         partials,
     )
-    for share, items in zip(plan.launches, items_by_launch, strict=True):
+    for share, items, cuts in zip(plan.launches, items_by_launch, plan.cuts, strict=True):
         settings = share.settings
         config = AttentionConfig(
             *_strides(cache),
@@ -128,20 +130,13 @@ def attend(
             query_fp8=query_fp8,
             decode_fp8=decode_fp8,
         )
-        kernel, work = unified_kernel, [items, tables, tables.shape[1], plan.window]
+        kernel, work = unified_kernel, [tables, tables.shape[1], plan.window]
         if plan.kernel == "paged_decode":
             batch = max(1, len(items))
             kernel, work = paged_decode_kernel, [*work, len(q) // batch, share.pieces // batch]
-        launch(
-            kernel,
-            share.pieces * layout.kv_heads,
-            device,
-            settings,
-            *tensors,
-            *work,
-            layout,
-            config,
-        )
+        for run in in_runs(items, cuts, pause) if pause and cuts else (items,):
+            grid = (share.pieces if run is items else len(run)) * layout.kv_heads
+            launch(kernel, grid, device, settings, *tensors, run, *work, layout, config)
     merge_settings = LaunchSettings(num_warps=max(2, layout.head_dim // 64))
     launch(
         merge_kernel, len(merges) * plan.heads, device, merge_settings,

@@ -9,6 +9,7 @@ from mqa_kernels.indexer import torch_backend
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan
+from mqa_kernels.runs import Pause
 
 
 class IndexerBackend(Protocol):
@@ -19,9 +20,10 @@ class IndexerBackend(Protocol):
         weights: torch.Tensor,
         cache: IndexCache,
         plan: LogitsPlan,
+        pause: Pause | None,
         out: torch.Tensor,
     ) -> None:
-        """Stores the logits inside each row's range, and nothing else."""
+        """Stores the logits inside each row's range, and nothing else. Pauses between runs."""
 
     def write(
         self,

@@ -17,6 +17,7 @@ from mqa_kernels.indexer import backends
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.write import quantize_queries
+from mqa_kernels.runs import Pause
 
 
 def check_index_queries(
@@ -51,6 +52,7 @@ def mqa_logits(
     q_scales: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     clean: bool = True,
+    between_runs: Pause | None = None,
 ) -> torch.Tensor:
     """`logits[r, j] = Σ_h weights[r, h] · relu(q[r, h] · key[j])`, for j in row r's range.
 
@@ -64,6 +66,7 @@ def mqa_logits(
             float32 `[rows, heads]`, by which the weights are multiplied.
         out: where to put the result. Its rows may lie any distance apart.
         clean: set the columns outside a row's range to -inf. Otherwise they are left alone.
+        between_runs: launch a long call in runs, and call this before each but the first.
     """
     check_planned_for(cache, plan)
     check_index_queries(q, q_scales, weights, plan.layout, len(plan.rows), plan.heads)
@@ -89,7 +92,7 @@ def mqa_logits(
     if clean:
         out.fill_(-torch.inf)
     backends.load(plan.backend).logits(
-        q.contiguous(), q_scales, _aligned(weights), cache, plan, out
+        q.contiguous(), q_scales, _aligned(weights), cache, plan, between_runs, out
     )
     return out
 

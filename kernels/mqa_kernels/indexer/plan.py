@@ -1,6 +1,7 @@
 """The host's share of the logits: checking a batch and dividing it, once for all layers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.settings import IndexerSettings, indexer_settings
 from mqa_kernels.rows import MAX_CONTEXT, Rows
+from mqa_kernels.runs import LOGITS_RUN_FLOPS, cut_runs
 from mqa_kernels.schedule import Groups, Schedule, check_split
 from mqa_kernels.upload import Uploadable
 
@@ -38,6 +40,22 @@ class LogitsPlan(Uploadable):
     def arrays(self) -> list[Indices]:
         bounds = np.stack([self.rows.starts, self.rows.ends], axis=1)
         return [self.rows.block_tables, self.items, bounds]
+
+    @property
+    def pair_flops(self) -> int:
+        """The work of one row on one key."""
+        return 2 * self.heads * self.layout.head_dim
+
+    @cached_property
+    def cuts(self) -> tuple[int, ...]:
+        """The items at which a call that pauses starts a new run."""
+        if len(self.rows) * self.width * self.pair_flops <= LOGITS_RUN_FLOPS:
+            return ()
+        tiling = self.settings.wide if self.wide else self.settings.narrow
+        _, row_count, _, first_tile, stop_tile = self.items.T
+        pairs = row_count * (stop_tile - first_tile) * tiling.tile
+        wave = self.device.compute_units * tiling.programs_per_unit
+        return cut_runs(pairs * self.pair_flops, wave, LOGITS_RUN_FLOPS)
 
 
 def legacy_split_kv(

@@ -10,6 +10,7 @@ from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan
 from mqa_kernels.rows import MAX_CONTEXT
+from mqa_kernels.runs import Pacer, Pause
 from mqa_kernels.schedule import Groups
 
 _ROWS_AT_ONCE = 16
@@ -22,18 +23,21 @@ def logits(
     weights: torch.Tensor,
     cache: IndexCache,
     plan: LogitsPlan,
+    pause: Pause | None,
     out: torch.Tensor,
 ) -> None:
     tables, _, bounds = plan.uploaded
     layout, weights = cache.layout, weights.float()
     if q_scales is not None and not layout.fp4:
         weights = weights * q_scales
+    pacer = Pacer(pause, plan.pair_flops)
     for rows, sequence, keys in Groups.of(plan.rows, _ROWS_AT_ONCE).spans():
         queries = q[rows].double()
         if q_scales is not None and layout.fp4:
             queries = dequantize(layout.element, q[rows], q_scales[rows])
         for first in keys[::_KEYS_AT_ONCE]:
             stop = min(first + _KEYS_AT_ONCE, keys.stop)
+            pacer.before(len(queries) * (stop - first))
             columns = torch.arange(first, stop, device=q.device)
             blocks = tables[sequence, columns // layout.block_size].long()
             codes, scales = cache.gather(blocks * layout.block_size + columns % layout.block_size)

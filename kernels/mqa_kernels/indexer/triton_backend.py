@@ -17,6 +17,7 @@ from mqa_kernels.indexer.device_code.write import write_kernel
 from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan, empty_selection
 from mqa_kernels.launch import LaunchSettings, launch
+from mqa_kernels.runs import Pause, in_runs
 
 Path: TypeAlias = Literal["fp8", "fp8_half", "fp4", "fp4_float"]
 
@@ -66,6 +67,7 @@ def logits(
     weights: torch.Tensor,
     cache: IndexCache,
     plan: LogitsPlan,
+    pause: Pause | None,
     out: torch.Tensor,
 ) -> None:
     layout, device = cache.layout, plan.device
@@ -102,11 +104,13 @@ def logits(
             rows_per_product=settings.rows_per_product(plan.heads),
             stages=settings.num_stages,
         )
-        launch(
-            logits_kernel, len(items) if wide == plan.wide else 0, device, settings,
-            out, out.stride(0), q.view(operand), q_scales, weights, values, scales,
-            items, tables, tables.shape[1], bounds, layout, config,
-        )  # fmt: skip
+        chosen = wide == plan.wide
+        for run in in_runs(items, plan.cuts, pause) if chosen and pause and plan.cuts else (items,):
+            launch(
+                logits_kernel, len(run) if chosen else 0, device, settings,
+                out, out.stride(0), q.view(operand), q_scales, weights, values, scales,
+                run, tables, tables.shape[1], bounds, layout, config,
+            )  # fmt: skip
 
 
 def write(
