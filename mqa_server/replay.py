@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from mqa_client.wire.tensors import Array
-from mqa_kernels import AttentionPlan, buckets
+from mqa_kernels import AttentionPlan, LogitsPlan, buckets
 from mqa_server.operations.prepared import Prepared
 from mqa_server.registry import Cache
 from mqa_server.staging import (
@@ -146,6 +146,8 @@ class Graphs:
         results = {name: first} | {name: array.copy() for name, array in others}
         if "slots" in results:
             results["slots"] -= (results["slots"] >= 0) * np.int32(layer * cache.num_slots)
+        if isinstance(call.plan, LogitsPlan):
+            results["logits"] = results["logits"][:, : call.plan.width]
         return results
 
     def _capture(self, call: Prepared, replayable: Replayable, cache: Cache) -> _Captured:

@@ -27,9 +27,11 @@ def bucket(size: int) -> int:
 
 
 def padded(plan: Plan) -> Plan:
-    """The same work, and some empty work."""
+    """The same work, and some empty work. Logits may gain columns."""
     if isinstance(plan, LogitsPlan):
-        return _padded_logits(plan, plan.width)
+        # The default width grows with each step. One that the caller chose is steady already.
+        follows = plan.width == plan.rows.longest
+        return _padded_logits(plan, bucket(plan.width) if follows else plan.width)
     if isinstance(plan, SelectPlan):
         return replace(plan, groups=tuple(map(_padded_group, plan.groups)))
     launches = (

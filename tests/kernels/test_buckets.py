@@ -46,6 +46,29 @@ def test_select(triton_target):
     assert all(map(torch.equal, actual[:3], expected[:3]))
 
 
+def test_logits_of_the_default_width(triton_target):
+    cache, tables = random_index_cache(
+        mqa.IndexLayout(head_dim=32), [640, 640], triton_target.device
+    )
+    make = partial(mqa.plan_logits, cache, heads=16, split_kv=9, backend="triton")
+    stand_in, own = standing_in(make, tables, [600, 150], [530, 100])
+    q, weights = (torch.randn(2, 16, *more).to(triton_target.device) for more in ([32], []))
+    actual, expected = (mqa.mqa_logits(q, weights, cache, plan) for plan in (stand_in, own))
+    assert (actual.shape, expected.shape) == ((2, 640), (2, 530))
+    assert torch.equal(actual[:, :530], expected)
+
+
+def test_growing_logits_keep_their_signature_and_a_chosen_width_stays():
+    cache, tables = random_index_cache(mqa.IndexLayout(head_dim=32), [1024], "cpu")
+
+    def padded(length, **options):
+        rows = mqa.Rows.decode(tables, [length])
+        return buckets.padded(mqa.plan_logits(cache, rows, heads=16, **options))
+
+    assert len({buckets.signature(padded(length)) for length in range(900, 960)}) == 1
+    assert padded(900, width=1001).width == 1001
+
+
 def test_attention(triton_target):
     layout = mqa.KVLayout(kv_heads=1, head_dim=64, block_size=64, dtype=torch.float16)
     cache, tables = random_kv_cache(layout, [200] * 10, triton_target.device)

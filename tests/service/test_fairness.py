@@ -111,6 +111,21 @@ def test_a_long_attention_call_of_few_bytes_pauses_and_is_not_replayed(serve, mo
         assert metric(server, "mqa_graph_replays_total") == 0
 
 
+@pytest.mark.gpu
+def test_logits_of_a_growing_width_share_one_graph(serve):
+    """A graph for each step would push out other clients' graphs."""
+    with serve("cuda") as server, Client(server.address) as client:
+        cache = client.create_index_cache("index", layers=1, num_blocks=2)
+        cache.write(layer=0, keys=keys_with_logits(*range(128)), slots=range(128))
+        whole = cache.logits(**index_call(2, [128, 50]), width=200).logits
+        for length in range(113, 129):
+            expected = whole[:, :length]
+            np.testing.assert_array_equal(
+                cache.logits(**index_call(2, [length, 50])).logits, expected, strict=True
+            )
+        assert metric(server, "mqa_graph_replays_total") == 15
+
+
 def test_a_large_transfer_pauses_between_its_pieces(serve, monkeypatch):
     pauses, send = [], dispatch.Staging.send
     with serve() as server, Client(server.address) as client:
