@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.carriers import Carrier, SharedMemory
 from mqa_client.wire.steps import KernelRequest, layer_tensors
-from mqa_client.wire.tensors import DTYPES, Array, check_size, place_tensors
+from mqa_client.wire.tensors import DTYPES, Array, check_size
 from mqa_kernels import InvalidArgument, buckets
 from mqa_server.fences import Fences
 from mqa_server.fields import optional_field, payload_of
@@ -21,7 +22,7 @@ from mqa_server.operations.common import Host, Job
 from mqa_server.operations.prepared import Prepared, Step
 from mqa_server.registry import Cache
 from mqa_server.replay import Graphs, Replayable
-from mqa_server.staging import Bytes, Staging, bytes_of
+from mqa_server.staging import Bytes, PinnedLane, Staging, bytes_of
 from mqa_server.worker import Caller, Worker
 
 Pause: TypeAlias = Callable[[], None]
@@ -65,7 +66,7 @@ class Dispatcher:
         job, reply = TRANSFERS[name](self._host, request)
         with self.turn(caller, job.handle, getattr(request, "fence", None)) as pause:
             results = self._run_job(job, caller, pause)
-        _deliver(results, reply, None)
+        _deliver(results, reply, caller.carrier)
         return reply
 
     def kernel(
@@ -75,11 +76,10 @@ class Dispatcher:
         reply: Any,
         caller: Caller,
         step: Step | None = None,
-        memory: memoryview | None = None,
     ) -> None:
         """Fills `reply`. The request is taken to pieces: what is left is alike for every layer."""
-        tensors = layer_tensors(request)
-        payloads = [payload_of(field, tensor, memory) for field, tensor in tensors.items()]
+        carrier, tensors = caller.carrier, layer_tensors(request)
+        payloads = [payload_of(field, tensor, carrier.memory) for field, tensor in tensors.items()]
         fence, resident = (
             optional_field(request, "fence"),
             optional_field(request.cache, "resident"),
@@ -87,6 +87,8 @@ class Dispatcher:
         layer = resident.layer if resident else 0
         step = self._take_step(request, step)
         request.ClearField("fence")
+        request.ClearField("attachment")
+        request.DiscardUnknownFields()
 
         prepare = partial(KERNELS[name], self._host, request, step)
         cache = replayable = None
@@ -105,16 +107,23 @@ class Dispatcher:
 
         reply.CopyFrom(call.reply)
         with self.turn(caller, resident and resident.handle, fence) as pause:
+            results = None
             if self._graphs and replayable and cache:
-                replayed = self._graphs.run(
-                    call, replayable, cache, layer, payloads, caller.stopwatch
+                lane = carrier if isinstance(carrier, PinnedLane) else None
+                results = self._graphs.run(
+                    call, replayable, cache, layer, payloads, caller.stopwatch, lane
                 )
-                if replayed is not None:
-                    self._metrics.graph_replays.inc()
-                    _deliver(replayed, reply, memory)
-                    return
-            results = self._run_kernel(call, cache, layer, payloads, caller, pause)
-        _deliver(results, reply, memory)
+            if results is None:
+                results = self._run_kernel(call, cache, layer, payloads, caller, pause)
+            else:
+                self._metrics.graph_replays.inc()
+        _deliver(results, reply, carrier)
+
+    def sharing(self, memory: memoryview) -> AbstractContextManager[Carrier]:
+        """The carrier for a lane with this memory."""
+        if self._graphs:
+            return closing(PinnedLane(memory, self._staging.device))
+        return nullcontext(SharedMemory(memory))
 
     def finish(self, name: str, reply: Any, caller: Caller) -> None:
         """Adds the timings to a reply, and to the metrics."""
@@ -214,10 +223,10 @@ class Dispatcher:
         return {name: self._staging.fetch(tensor, pause) for name, tensor in results.items()}
 
 
-def _deliver(results: dict[str, Array], reply: Any, memory: memoryview | None) -> None:
+def _deliver(results: dict[str, Array], reply: Any, carrier: Carrier) -> None:
     if "nan_counts" in results:
         reply.nan_count = int(results.pop("nan_counts").sum())
-    place_tensors(((getattr(reply, name), array) for name, array in results.items()), memory)
+    carrier.place((getattr(reply, name), array) for name, array in results.items())
 
 
 def _parse_step(batch: bytes, slots: bytes | None) -> Step:
@@ -229,9 +238,8 @@ def _check_payloads(tensors: dict[str, pb.Tensor], payloads: list[Bytes], call: 
         if len(payloads[number]) != call.tensors[name].nbytes:
             check_size(name, tensor, len(payloads[number]))
         if name in attention.PER_HEAD:
-            payloads[number] = bytes(
-                payloads[number]
-            )  # A lane's client could change it once checked.
+            # A lane's client could change it once checked.
+            payloads[number] = bytes(payloads[number])
             attention.check_per_head(name, np.frombuffer(payloads[number], DTYPES[tensor.dtype]))
 
 

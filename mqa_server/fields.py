@@ -41,7 +41,7 @@ def meta_tensor(name: str, tensor: pb.Tensor) -> torch.Tensor:
 
 
 def payload_of(name: str, tensor: pb.Tensor, memory: memoryview | None) -> bytes | memoryview:
-    """Takes a tensor's bytes out of its message, or finds them in a lane's memory."""
+    """Takes a tensor's bytes out of its message, or finds them in `memory`."""
     data = tensor.data
     tensor.ClearField("data")
     if not tensor.HasField("region"):
@@ -49,10 +49,13 @@ def payload_of(name: str, tensor: pb.Tensor, memory: memoryview | None) -> bytes
     offset, size = tensor.region.offset, tensor.region.size
     tensor.ClearField("region")
     if memory is None:
-        raise InvalidArgument(f"{name}.region is set; it is only for calls on a lane")
+        raise InvalidArgument(
+            f"{name}.region is set; it is only for calls on a lane or with an attachment"
+        )
     if offset + size > len(memory):
         raise InvalidArgument(
-            f"{name}.region is {size} bytes at {offset}; the lane's memory has {len(memory)}"
+            f"{name}.region is {size} bytes at {offset}; "
+            f"the lane's memory or the attachment has {len(memory)}"
         )
     return memory[offset : offset + size]
 

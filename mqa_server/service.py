@@ -8,6 +8,7 @@ import grpc
 
 from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.carriers import Carrier, decode
 from mqa_client.wire.enums import encode_enum
 from mqa_kernels import InvalidArgument
 from mqa_server.dispatch import KERNELS, TRANSFERS, Dispatcher
@@ -63,15 +64,17 @@ class Service:
     def _answer(
         self, name: str, handler: Handler, data: bytes, context: grpc.ServicerContext
     ) -> Any:
-        caller = Caller(Stopwatch(), partial(_check_present, context))
+        stopwatch, kind = Stopwatch(), getattr(pb, f"{name}Request")
         try:
-            reply = handler(
-                getattr(pb, f"{name}Request").FromString(data), caller
-            ).SerializeToString()
+            request, carrier = (
+                decode(kind, data) if name in KERNELS else (kind.FromString(data), Carrier())
+            )
+            caller = Caller(stopwatch, partial(_check_present, context), carrier)
+            reply = carrier.encode(handler(request, caller))
         except Exception as error:
             status = self._metrics.observe_failure(name, error)
         else:
-            self._metrics.observe_success(name, caller.stopwatch.elapsed)
+            self._metrics.observe_success(name, stopwatch.elapsed)
             return reply
         return context.abort(*status)
 

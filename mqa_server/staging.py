@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from mqa_client.wire.carriers import SharedMemory
 from mqa_client.wire.tensors import CODES, DTYPES, Array
 from mqa_server.fields import dtype_name
 
@@ -73,3 +74,25 @@ class Staging:
     def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
+
+
+class PinnedLane(SharedMemory):
+    """A lane whose first bytes the GPU reads and writes itself, which saves a copy each way."""
+
+    def __init__(self, memory: memoryview, device: torch.device) -> None:
+        super().__init__(memory)
+        self.pinned = torch.frombuffer(memory, dtype=torch.uint8)[: STAGING_BYTES // 2]
+        self.array = self.pinned.numpy()
+        self._address = self.pinned.data_ptr()
+        torch.cuda.set_device(device)
+        self._runtime: Any = torch.cuda.cudart()
+        torch.cuda.check_error(self._runtime.cudaHostRegister(self._address, len(self.array), 0))
+
+    def find(self, payload: Bytes) -> torch.Tensor | None:
+        """The payload, if it lies in the pinned part."""
+        start = np.frombuffer(payload, np.uint8).ctypes.data - self._address
+        end = start + len(payload)
+        return self.pinned[start:end] if start >= 0 and end <= len(self.array) else None
+
+    def close(self) -> None:
+        self._runtime.cudaHostUnregister(self._address)

@@ -3,9 +3,10 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.carriers import Carrier, decode
 from mqa_client.wire.steps import STEPS_PER_STREAM
 from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_int
@@ -23,12 +24,12 @@ class Stream:
         dispatcher: Dispatcher,
         metrics: Metrics,
         is_connected: Callable[[], bool],
-        memory: memoryview | None,
+        lane: Carrier | None,
     ) -> None:
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._is_connected = is_connected
-        self._memory = memory
+        self._lane = lane
         self._steps: dict[int, Step] = {}
         self.is_busy = False
         self.is_stopping = False
@@ -48,21 +49,22 @@ class Stream:
         try:
             if isinstance(data, LimitExceeded):
                 raise data
-            request = pb.RunStepsRequest.FromString(data)
+            request, carrier = decode(pb.RunStepsRequest, data)
+            carrier = self._lane or carrier
             step, kind = self._step(request), request.WhichOneof("call")
             if kind is None:
                 raise InvalidArgument("call is missing; it must be logits, select or attend")
-            name, caller = kind.capitalize(), Caller(stopwatch, self._presence(request.timeout))
+            name = kind.capitalize()
+            caller = Caller(stopwatch, self._presence(request.timeout), carrier)
             outcome = getattr(response, kind)
-            self._dispatcher.kernel(
-                name, getattr(request, kind), outcome, caller, step, self._memory
-            )
+            self._dispatcher.kernel(name, getattr(request, kind), outcome, caller, step)
             self._dispatcher.finish(name, outcome, caller)
             self._metrics.observe_success(name, stopwatch.elapsed)
+            return carrier.encode(response)
         except Exception as error:
             code, message = self._metrics.observe_failure(name, error)
-            response.failure.CopyFrom(pb.Failure(code=code.value[0], message=message))
-        return response.SerializeToString()
+            failure = pb.Failure(code=code.value[0], message=message)
+            return pb.RunStepsResponse(failure=failure).SerializeToString()
 
     def _step(self, request: pb.RunStepsRequest) -> Step | None:
         if not request.HasField("step"):
@@ -116,15 +118,16 @@ class Streams:
         hang_up: Callable[[], object],
         memory: memoryview | None = None,
     ) -> Iterator[Stream]:
-        stream = Stream(self._dispatcher, self._metrics, is_connected, memory)
-        with self._lock:
-            self.check_room()
-            self._hang_ups[stream] = hang_up
-        try:
-            yield stream
-        finally:
+        with nullcontext() if memory is None else self._dispatcher.sharing(memory) as lane:
+            stream = Stream(self._dispatcher, self._metrics, is_connected, lane)
             with self._lock:
-                del self._hang_ups[stream]
+                self.check_room()
+                self._hang_ups[stream] = hang_up
+            try:
+                yield stream
+            finally:
+                with self._lock:
+                    del self._hang_ups[stream]
 
     def stop(self) -> None:
         with self._lock:

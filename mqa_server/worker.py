@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from mqa_client.wire.carriers import Carrier
 from mqa_server.errors import Stopping, check_limit
 
 
@@ -34,6 +35,8 @@ class Caller(NamedTuple):
     stopwatch: Stopwatch
     check_present: Callable[[], None]
     """Raises if the caller has cancelled, or its deadline has passed."""
+    carrier: Carrier = Carrier()
+    """How the call's tensors came, and how its results go back."""
 
 
 class Worker:

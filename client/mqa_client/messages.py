@@ -10,15 +10,13 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from mqa_client.errors import InvalidArgument
-from mqa_client.results import CacheInfo, IndexCacheSpec, KVCacheSpec, Limits, Timings
+from mqa_client.results import CacheInfo, IndexCacheSpec, KVCacheSpec, Limits
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.enums import decode_enum, encode_enum
 from mqa_client.wire.tensors import encode_tensor
 
 M = TypeVar("M", bound=Message)
 Result = TypeVar("Result")
-
-_NESTED: dict[type[Message], type] = {pb.Timings: Timings, pb.Limits: Limits}
 
 
 def build(kind: type[M], **values: object) -> M:
@@ -87,4 +85,4 @@ def _decode(message: Message, name: str) -> object:
             if isinstance(value, int)
             else tuple(enum_name(enum, n) for n in value)
         )
-    return parse(_NESTED[type(value)], value) if isinstance(value, Message) else value
+    return parse(Limits, value) if isinstance(value, pb.Limits) else value

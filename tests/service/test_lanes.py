@@ -78,7 +78,7 @@ def test_regions_are_checked_and_a_refusal_leaves_the_lane_usable(setup):
         for request, message in [
             (
                 appending(cache, 4090, 8),
-                "keys.region is 8 bytes at 4090; the lane's memory has 4096",
+                "keys.region is 8 bytes at 4090; the lane's memory or the attachment has 4096",
             ),
             (appending(cache, 2**64 - 32, 64), "keys.region is 64 bytes at 18446744073709551584"),
             (appending(cache, 0, 511), "keys.data has 511 bytes"),

@@ -168,10 +168,11 @@ def test_sixteen_clients_get_the_serial_results(server, client):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("operation", ["select", "logits", "unified", "paged_decode"])
-def test_graph_replays_match_the_library_as_sequences_grow(serve, operation):
+@both_links
+def test_graph_replays_match_the_library_as_sequences_grow(serve, lane_dir, operation, lane):
     """Three layers, with padding rows, over steps that cross buckets."""
     tables, attends = torch.randperm(4 * 1100).view(4, -1), operation not in ("select", "logits")
-    with serve("cuda") as server, Client(server.address) as client:
+    with serve("cuda", lane_dir=lane_dir) as server, Client(server.address, lane=lane) as client:
         if attends:
             cache = client.create_kv_cache("c", layers=3, num_blocks=4400, kv_heads=1, head_dim=64)
             layout = mqa_kernels.KVLayout(kv_heads=1, head_dim=64, block_size=64)

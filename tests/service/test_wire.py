@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.carriers import Attachment, decode
 from mqa_client.wire.service_pb2_grpc import MqaServiceStub
 from mqa_client.wire.tensors import DTYPES, decode_tensor, encode_tensor
 from tests.service.support import metric
@@ -136,3 +137,37 @@ def test_metrics_count_calls_by_status_and_time_them_by_stage(server, channel):
     ]
     refusal(channel, pb.LogitsRequest())
     assert (counts() - before).tolist() == [1] * 7
+
+
+def test_a_generated_stub_can_use_an_attachment(channel):
+    message, stub = request(), MqaServiceStub(channel)
+    plain, q = stub.Logits(message), message.queries.q
+    message.attachment = b"..." + q.data
+    q.region.offset, q.region.size = 3, len(q.data)
+    q.ClearField("data")
+    reply = stub.Logits(message)
+    assert not plain.HasField("attachment")
+    assert (reply.attachment, reply.logits.region.size) == (plain.logits.data, 8)
+    q.region.offset = 4
+    assert "q.region is 1024 bytes at 4" in refusal(channel, message)
+
+
+@given(st.lists(st.sampled_from([0, 1, 127, 128, 16383, 16384]), max_size=3))
+def test_an_attachment_written_by_hand_is_protobuf(sizes):
+    arrays = [np.random.default_rng(0).integers(256, size=n, dtype=np.uint8) for n in sizes]
+    reply, carrier = pb.SelectResponse(nan_count=7), Attachment()
+    names = ("indices", "scores", "slots")[: len(arrays)]
+    carrier.place((getattr(reply, name), array) for name, array in zip(names, arrays, strict=True))
+    data = carrier.encode(reply)
+    assert pb.SelectResponse.FromString(data).attachment == b"".join(arrays)
+    parsed, carrier = decode(pb.SelectResponse, data)
+    assert parsed == reply
+    for name, array in zip(names, arrays, strict=True):
+        assert np.array_equal(carrier.take(getattr(parsed, name)), array)
+
+
+@pytest.mark.parametrize("length", [b"", b"\x80", b"\x05abc", b"\xff" * 12])
+def test_an_attachment_that_is_cut_short_is_refused(channel, length):
+    with pytest.raises(grpc.RpcError) as caught:
+        channel.unary_unary("/mqa.v1.MqaService/Logits")(b"\xa2\x01" + length)
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT

@@ -16,7 +16,7 @@ from mqa_client.transport.base import (
     checked,
     enter_lane,
     link_errors,
-    with_tensors,
+    unary_reply,
 )
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import FRAME_HEADER, frame
@@ -27,7 +27,7 @@ class _Stream(Link):
         super().__init__()
         self._call = run_steps()
 
-    async def exchange(self, request: pb.RunStepsRequest) -> Any:
+    async def exchange(self, request: bytes) -> Any:
         # If the stream has ended, the read says why.
         with suppress(asyncio.InvalidStateError, grpc.RpcError):
             await self._call.write(request)
@@ -67,10 +67,10 @@ class _Lane(Link):
             peer.close()
             raise
 
-    async def exchange(self, request: pb.RunStepsRequest) -> Any:
-        self._writer.write(frame(request.SerializeToString()))
+    async def exchange(self, request: bytes) -> Any:
+        self._writer.write(frame(request))
         (size,) = FRAME_HEADER.unpack(await self._reader.readexactly(FRAME_HEADER.size))
-        return pb.RunStepsResponse.FromString(await self._reader.readexactly(size))
+        return await self._reader.readexactly(size)
 
     def is_open(self) -> bool:
         return not self._reader.at_eof()
@@ -85,8 +85,7 @@ class AsyncTransport(Transport[_Stream | _Lane]):
     async def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         with self._fenced(rpc):
             if not self._needs_link(rpc, step):
-                reply = await self._unary(rpc)
-                return reply if rpc.tensors is None else with_tensors(reply)
+                return unary_reply(rpc, await self._unary(rpc))
             with link_errors():
                 async with asyncio.timeout(rpc.timeout):
                     link = self._idle_link() or await self._new_link()
@@ -100,5 +99,5 @@ class AsyncTransport(Transport[_Stream | _Lane]):
 
     async def _new_link(self) -> _Stream | _Lane:
         if self._lane:
-            return await _Lane.connect(await self._unary(Rpc(pb.OpenLaneRequest(), None)))
+            return await _Lane.connect(await self.send(Rpc(pb.OpenLaneRequest(), None)))
         return _Stream(self._rpc("RunSteps"))

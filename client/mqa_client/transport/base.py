@@ -14,10 +14,11 @@ import grpc
 
 from mqa_client.calling import Rpc
 from mqa_client.errors import DeadlineExceeded, MqaError, Unavailable, from_failure
+from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.service_pb2_grpc import MqaServiceStub
+from mqa_client.wire.carriers import Attachment, Carrier, SharedMemory, decode
 from mqa_client.wire.steps import MAX_ABANDONED, STEPS_PER_STREAM, layer_tensor
-from mqa_client.wire.tensors import Array, place_tensors, take_tensor
+from mqa_client.wire.tensors import Array
 
 # The server limits requests and replies.
 _CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
@@ -33,7 +34,7 @@ class Link:
     """A stream or a lane. It carries one call at a time; calls in flight together get one each."""
 
     def __init__(self, memory: mmap.mmap | None = None) -> None:
-        self._memory = None if memory is None else memoryview(memory)
+        self._memory = None if memory is None else SharedMemory(memoryview(memory))
         self._steps: list[pb.Step | None] = [None] * STEPS_PER_STREAM
         self._opened = 0
 
@@ -43,12 +44,11 @@ class Link:
     def close(self) -> None:
         raise NotImplementedError
 
-    def pack(self, rpc: Rpc, step: pb.Step | None) -> pb.RunStepsRequest:
+    def pack(self, rpc: Rpc, step: pb.Step | None) -> bytes:
         # 0 would mean no deadline.
         message = pb.RunStepsRequest(timeout=0 if rpc.timeout is None else max(rpc.timeout, 1e-9))
         request = getattr(message, _KERNELS[type(rpc.request)])
         request.CopyFrom(rpc.request)
-        _attach(request, rpc, self._memory)
         if step is not None:
             place = next((i for i, known in enumerate(self._steps) if known is step), None)
             if place is None:
@@ -56,11 +56,12 @@ class Link:
                 self._steps[place] = step
                 message.open.CopyFrom(step)
             message.step = place
-        return message
+        return _encode(message, request, rpc, self._memory or Attachment())
 
-    def unpack(self, response: pb.RunStepsResponse) -> Any:
+    def unpack(self, data: bytes) -> Any:
+        response, carrier = decode(pb.RunStepsResponse, data)
         outcome = getattr(response, response.WhichOneof("outcome") or "failure")
-        return with_tensors(outcome, self._memory)
+        return _with_tensors(outcome, self._memory or carrier)
 
 
 L = TypeVar("L", bound=Link)
@@ -77,7 +78,7 @@ class Transport(Generic[L]):
         self._lane = lane
         self._lock = threading.Lock()
         self._channel: Any = None
-        self._stub: Any = None
+        self._methods: dict[str, Any] = {}
         self._closed = False
         self._idle: list[L] = []
         self._abandoned: deque[int] = deque(maxlen=MAX_ABANDONED)
@@ -88,13 +89,16 @@ class Transport(Generic[L]):
                 raise MqaError("the client is closed")
             if self._channel is None:
                 self._channel = self._open_channel(self._address, _CHANNEL_OPTIONS)
-                self._stub = MqaServiceStub(self._channel)
-        return getattr(self._stub, name)
+            if name not in self._methods:
+                arity = "stream_stream" if name == "RunSteps" else "unary_unary"
+                self._methods[name] = getattr(self._channel, arity)(f"/{SERVICE}/{name}")
+            return self._methods[name]
 
     def _unary(self, rpc: Rpc) -> Any:
-        _attach(rpc.request, rpc, None)
-        name = rpc.request.DESCRIPTOR.name.removesuffix("Request")
-        return self._rpc(name)(rpc.request, timeout=rpc.timeout)
+        """Starts a call. `unary_reply` reads its bytes."""
+        carrier = Carrier() if rpc.tensors is None else Attachment()
+        data = _encode(rpc.request, rpc.request, rpc, carrier)
+        return self._rpc(_method(rpc))(data, timeout=rpc.timeout)
 
     def _needs_link(self, rpc: Rpc, step: pb.Step | None) -> bool:
         return step is not None or (self._lane and rpc.tensors is not None)
@@ -155,11 +159,9 @@ def close_all(links: list[L]) -> None:
         links.pop().close()
 
 
-def with_tensors(reply: Any, memory: memoryview | None = None) -> tuple[Any, dict[str, Array]]:
-    fields = reply.ListFields()
-    return reply, {
-        f.name: take_tensor(value, memory) for f, value in fields if type(value) is pb.Tensor
-    }
+def unary_reply(rpc: Rpc, data: bytes) -> Any:
+    kind = getattr(pb, f"{_method(rpc)}Response")
+    return kind.FromString(data) if rpc.tensors is None else _with_tensors(*decode(kind, data))
 
 
 def checked(outcome: tuple[Any, dict[str, Array]]) -> tuple[Any, dict[str, Array]]:
@@ -189,9 +191,20 @@ def enter_lane(peer: socket.socket, offer: pb.OpenLaneResponse) -> mmap.mmap:
         return mmap.mmap(file.fileno(), offer.size)
 
 
-def _attach(request: Any, rpc: Rpc, memory: memoryview | None) -> None:
+def _method(rpc: Rpc) -> str:
+    return rpc.request.DESCRIPTOR.name.removesuffix("Request")
+
+
+def _encode(message: Any, request: Any, rpc: Rpc, carrier: Carrier) -> bytes:
+    """`request` is `message`, or the call inside it."""
     if rpc.tensors:
-        place_tensors(((layer_tensor(request, n), x) for n, x in rpc.tensors.items()), memory)
+        carrier.place((layer_tensor(request, name), x) for name, x in rpc.tensors.items())
+    return carrier.encode(message)
+
+
+def _with_tensors(reply: Any, carrier: Carrier) -> tuple[Any, dict[str, Array]]:
+    fields = reply.ListFields()
+    return reply, {f.name: carrier.take(value) for f, value in fields if type(value) is pb.Tensor}
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -19,7 +19,7 @@ from mqa_client.transport.base import (
     close_all,
     enter_lane,
     link_errors,
-    with_tensors,
+    unary_reply,
 )
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import frame, frame_size, receive, spin_until_readable
@@ -30,15 +30,15 @@ _WATCH_SECONDS = 0.05
 class _Stream(Link):
     def __init__(self, run_steps: Any) -> None:
         super().__init__()
-        self._requests: queue.SimpleQueue[pb.RunStepsRequest | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._call = run_steps(iter(self._requests.get, None))
         self._deadline: float | None = None
         self._expired = False
         # gRPC has no deadline for one message. A reader thread would cost each call a wake-up.
         threading.Thread(target=self._watch, name="mqa-deadline", daemon=True).start()
 
-    def exchange(self, request: pb.RunStepsRequest) -> Any:
-        self._deadline = time.monotonic() + request.timeout if request.timeout else None
+    def exchange(self, request: bytes, timeout: float | None) -> Any:
+        self._deadline = None if timeout is None else time.monotonic() + timeout
         self._requests.put(request)
         try:
             return next(self._call)
@@ -79,13 +79,13 @@ class _Lane(Link):
         self._readable.register(self._socket, select.POLLIN)
         self._open.add(self)
 
-    def exchange(self, request: pb.RunStepsRequest) -> Any:
+    def exchange(self, request: bytes, timeout: float | None) -> Any:
         with link_errors():
-            self._socket.settimeout(request.timeout or None)
-            self._socket.sendall(frame(request.SerializeToString()))
+            self._socket.settimeout(None if timeout is None else max(timeout, 1e-9))
+            self._socket.sendall(frame(request))
             if len(self._open) == 1:  # Several would only fight for the GIL.
                 spin_until_readable(self._readable)
-            return pb.RunStepsResponse.FromString(receive(self._socket, frame_size(self._socket)))
+            return receive(self._socket, frame_size(self._socket))
 
     def is_open(self) -> bool:
         return not self._readable.poll(0)
@@ -106,11 +106,10 @@ class BlockingTransport(Transport[_Stream | _Lane]):
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         with self._fenced(rpc):
             if not self._needs_link(rpc, step):
-                reply = self._unary(rpc)
-                return reply if rpc.tensors is None else with_tensors(reply)
+                return unary_reply(rpc, self._unary(rpc))
             link = self._idle_link() or self._new_link(rpc.timeout)
             with self._using(link):
-                outcome = link.unpack(link.exchange(link.pack(rpc, step)))
+                outcome = link.unpack(link.exchange(link.pack(rpc, step), rpc.timeout))
             return checked(outcome)
 
     def close(self) -> None:
@@ -119,5 +118,5 @@ class BlockingTransport(Transport[_Stream | _Lane]):
 
     def _new_link(self, timeout: float | None) -> _Stream | _Lane:
         if self._lane:
-            return _Lane(self._unary(Rpc(pb.OpenLaneRequest(), timeout)))
+            return _Lane(self.send(Rpc(pb.OpenLaneRequest(), timeout)))
         return _Stream(self._rpc("RunSteps"))

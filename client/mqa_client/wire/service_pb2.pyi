@@ -503,7 +503,7 @@ class IndexQueries(_message.Message):
     def __init__(self, q: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., q_scales: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class LogitsRequest(_message.Message):
-    __slots__ = ("cache", "queries", "batch", "execution", "append", "width", "fence")
+    __slots__ = ("cache", "queries", "batch", "execution", "append", "width", "fence", "attachment")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -511,6 +511,7 @@ class LogitsRequest(_message.Message):
     APPEND_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     cache: CacheSource
     queries: IndexQueries
     batch: Batch
@@ -518,20 +519,23 @@ class LogitsRequest(_message.Message):
     append: NewTokens
     width: int
     fence: Fence
-    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., queries: _Optional[_Union[IndexQueries, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., width: _Optional[int] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
+    attachment: bytes
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., queries: _Optional[_Union[IndexQueries, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., width: _Optional[int] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class LogitsResponse(_message.Message):
-    __slots__ = ("logits", "execution", "timings")
+    __slots__ = ("logits", "execution", "timings", "attachment")
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     logits: Tensor
     execution: Execution
     timings: Timings
-    def __init__(self, logits: _Optional[_Union[Tensor, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+    attachment: bytes
+    def __init__(self, logits: _Optional[_Union[Tensor, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class SelectRequest(_message.Message):
-    __slots__ = ("cache", "queries", "batch", "execution", "append", "k", "return_scores", "return_slots", "fence")
+    __slots__ = ("cache", "queries", "batch", "execution", "append", "k", "return_scores", "return_slots", "fence", "attachment")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -541,6 +545,7 @@ class SelectRequest(_message.Message):
     RETURN_SCORES_FIELD_NUMBER: _ClassVar[int]
     RETURN_SLOTS_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     cache: CacheSource
     queries: IndexQueries
     batch: Batch
@@ -550,26 +555,29 @@ class SelectRequest(_message.Message):
     return_scores: bool
     return_slots: bool
     fence: Fence
-    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., queries: _Optional[_Union[IndexQueries, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., k: _Optional[int] = ..., return_scores: bool = ..., return_slots: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
+    attachment: bytes
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., queries: _Optional[_Union[IndexQueries, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., k: _Optional[int] = ..., return_scores: bool = ..., return_slots: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class SelectResponse(_message.Message):
-    __slots__ = ("indices", "scores", "slots", "nan_count", "execution", "timings")
+    __slots__ = ("indices", "scores", "slots", "nan_count", "execution", "timings", "attachment")
     INDICES_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     NAN_COUNT_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     indices: Tensor
     scores: Tensor
     slots: Tensor
     nan_count: int
     execution: Execution
     timings: Timings
-    def __init__(self, indices: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ..., nan_count: _Optional[int] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+    attachment: bytes
+    def __init__(self, indices: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ..., nan_count: _Optional[int] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class AttendRequest(_message.Message):
-    __slots__ = ("cache", "q", "batch", "execution", "append", "kernel", "window", "softmax_scale", "softcap", "sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale", "return_lse", "fence")
+    __slots__ = ("cache", "q", "batch", "execution", "append", "kernel", "window", "softmax_scale", "softcap", "sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale", "return_lse", "fence", "attachment")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     Q_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -586,6 +594,7 @@ class AttendRequest(_message.Message):
     V_DESCALE_FIELD_NUMBER: _ClassVar[int]
     RETURN_LSE_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     cache: CacheSource
     q: Tensor
     batch: Batch
@@ -602,21 +611,24 @@ class AttendRequest(_message.Message):
     v_descale: float
     return_lse: bool
     fence: Fence
-    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., window: _Optional[int] = ..., softmax_scale: _Optional[float] = ..., softcap: _Optional[float] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., alibi_slopes: _Optional[_Union[Tensor, _Mapping]] = ..., q_descale: _Optional[float] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ..., return_lse: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
+    attachment: bytes
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., window: _Optional[int] = ..., softmax_scale: _Optional[float] = ..., softcap: _Optional[float] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., alibi_slopes: _Optional[_Union[Tensor, _Mapping]] = ..., q_descale: _Optional[float] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ..., return_lse: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class AttendResponse(_message.Message):
-    __slots__ = ("output", "lse", "kernel", "execution", "timings")
+    __slots__ = ("output", "lse", "kernel", "execution", "timings", "attachment")
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     LSE_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     output: Tensor
     lse: Tensor
     kernel: AttentionKernel
     execution: Execution
     timings: Timings
-    def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+    attachment: bytes
+    def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("batch", "slots")
@@ -627,20 +639,22 @@ class Step(_message.Message):
     def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class RunStepsRequest(_message.Message):
-    __slots__ = ("step", "open", "timeout", "logits", "select", "attend")
+    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "attachment")
     STEP_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     step: int
     open: Step
     timeout: float
     logits: LogitsRequest
     select: SelectRequest
     attend: AttendRequest
-    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ...) -> None: ...
+    attachment: bytes
+    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message")
@@ -651,16 +665,18 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
 
 class RunStepsResponse(_message.Message):
-    __slots__ = ("failure", "logits", "select", "attend")
+    __slots__ = ("failure", "logits", "select", "attend", "attachment")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     logits: LogitsResponse
     select: SelectResponse
     attend: AttendResponse
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ...) -> None: ...
+    attachment: bytes
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class OpenLaneRequest(_message.Message):
     __slots__ = ()

@@ -1,5 +1,6 @@
 """What both ends of a stream or a lane must agree on."""
 
+import os
 import select
 import socket
 import struct
@@ -50,7 +51,7 @@ def spin_until_readable(poller: "select.poll") -> None:
     """Waking a sleeping CPU takes longer than most kernels, so a lane polls for a while first."""
     until = time.perf_counter() + SPIN_SECONDS
     while not poller.poll(0) and time.perf_counter() < until:
-        pass
+        os.sched_yield()  # The other end may be waiting for this very CPU.
 
 
 def receive(peer: socket.socket, size: int) -> bytes:

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -64,34 +63,11 @@ def as_array(field: str, value: TensorLike) -> Array:
 
 
 def fill_tensor(tensor: pb.Tensor, array: Array) -> None:
-    tensor.dtype, tensor.data = code_of(array.dtype), _bytes_of(array).tobytes()
+    tensor.dtype, tensor.data = code_of(array.dtype), flat_bytes(array).tobytes()
     tensor.shape[:] = array.shape
 
 
-def place_tensors(tensors: Iterable[tuple[pb.Tensor, Array]], memory: memoryview | None) -> None:
-    """Fills messages. The bytes go into a lane's memory, as far as there is one and they fit."""
-    offset = 0
-    for tensor, array in tensors:
-        size = array.nbytes
-        if memory is None or not 0 < size <= len(memory) - offset:
-            fill_tensor(tensor, array)
-            continue
-        memory[offset : offset + size] = _bytes_of(array).data
-        tensor.dtype, tensor.shape[:] = code_of(array.dtype), array.shape
-        tensor.region.offset, tensor.region.size = offset, size
-        offset += size
-
-
-def take_tensor(tensor: pb.Tensor, memory: memoryview | None) -> Array:
-    """A writable copy of a tensor in a reply."""
-    if memory is not None and tensor.HasField("region"):
-        data = bytearray(memory[tensor.region.offset :][: tensor.region.size])
-    else:
-        data = bytearray(tensor.data)
-    return np.frombuffer(data, DTYPES[tensor.dtype]).reshape(tensor.shape[:])
-
-
-def _bytes_of(array: Array) -> Array:
+def flat_bytes(array: Array) -> Array:
     return array.ravel().view(np.uint8)
 
 
