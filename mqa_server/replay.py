@@ -62,7 +62,7 @@ class Replayable:
     def of(cls, call: Prepared, cache: Cache) -> "Replayable | None":
         inputs = sum(like.nbytes for like in call.tensors.values())
         if (
-            call.plan.backend != "triton"
+            call.plan.backend == "torch"
             or not cache.pool.is_cuda
             or not cache.pool.is_contiguous()
             or cache.layers * cache.num_slots >= 2**31

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from mqa_client.wire.tensors import Array
 
-Backend: TypeAlias = Literal["triton", "torch"]
+Backend: TypeAlias = Literal["triton", "gluon", "gluon_hopper", "torch"]
 Schedule: TypeAlias = Literal["legacy", "balanced"]
 AttentionKernel: TypeAlias = Literal["unified", "paged_decode"]
 IndexFormat: TypeAlias = Literal["fp8_e4m3fn", "fp8_e4m3fnuz", "mxfp4"]

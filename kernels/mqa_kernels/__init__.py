@@ -6,6 +6,7 @@ from mqa_kernels.attention.plan import AttentionKernel, AttentionPlan, plan_atte
 from mqa_kernels.attention.reference import reference_attention
 from mqa_kernels.attention.scoring import Scoring
 from mqa_kernels.attention.write import write_kv
+from mqa_kernels.backends import backends_for
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.index_layout import IndexLayout
@@ -45,6 +46,7 @@ __all__ = [
     "Selection",
     "Slots",
     "attend",
+    "backends_for",
     "compile_count",
     "legacy_split_kv",
     "mqa_logits",

@@ -13,7 +13,9 @@ from mqa_kernels.checks import Indices, check_choice
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.floats import E4M3FN, E4M3FNUZ, SmallFloat
 
-Backend: TypeAlias = Literal["triton", "torch"]
+Backend: TypeAlias = Literal["triton", "gluon", "gluon_hopper", "torch"]
+
+GLUON_ARCHS = ("gfx942", "gfx950", "gfx1250", "sm_90")
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,10 @@ class Device:
     @property
     def backends(self) -> tuple[Backend, ...]:
         """The back ends that run here, the default first."""
+        if self.arch == "sm_90":
+            return ("triton", "gluon_hopper", "gluon", "torch")
         if self.arch != "cpu":
-            return ("triton", "torch")
+            return ("triton", "gluon", "torch") if self.arch in GLUON_ARCHS else ("triton", "torch")
         return ("torch", "triton") if os.environ.get("TRITON_INTERPRET") == "1" else ("torch",)
 
     def backend(self, requested: Backend | None = None) -> Backend:

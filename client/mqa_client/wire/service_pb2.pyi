@@ -29,6 +29,8 @@ class Backend(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     BACKEND_UNSPECIFIED: _ClassVar[Backend]
     BACKEND_TRITON: _ClassVar[Backend]
     BACKEND_TORCH: _ClassVar[Backend]
+    BACKEND_GLUON: _ClassVar[Backend]
+    BACKEND_GLUON_HOPPER: _ClassVar[Backend]
 
 class AttentionKernel(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -78,6 +80,8 @@ DTYPE_UINT64: Dtype
 BACKEND_UNSPECIFIED: Backend
 BACKEND_TRITON: Backend
 BACKEND_TORCH: Backend
+BACKEND_GLUON: Backend
+BACKEND_GLUON_HOPPER: Backend
 ATTENTION_KERNEL_UNSPECIFIED: AttentionKernel
 ATTENTION_KERNEL_UNIFIED: AttentionKernel
 ATTENTION_KERNEL_PAGED_DECODE: AttentionKernel

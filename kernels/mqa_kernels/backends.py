@@ -1,0 +1,32 @@
+"""Which back ends can serve a cache."""
+
+from mqa_kernels.checks import check_choice
+from mqa_kernels.device import Backend, Device
+from mqa_kernels.formats.index_layout import IndexLayout
+from mqa_kernels.formats.kv_layout import KVLayout
+
+
+def backends_for(device: Device, layout: IndexLayout | KVLayout) -> tuple[Backend, ...]:
+    """Those of `device.backends` that have kernels for this layout, the default first."""
+    return tuple(name for name in device.backends if _serves(name, device, layout))
+
+
+def choose_backend(
+    device: Device, layout: IndexLayout | KVLayout, requested: Backend | None
+) -> Backend:
+    offered = backends_for(device, layout)
+    if requested is None:
+        return offered[0]
+    check_choice("backend for this kind of cache", device.backend(requested), offered)
+    return requested
+
+
+def _serves(backend: Backend, device: Device, layout: IndexLayout | KVLayout) -> bool:
+    if backend == "gluon_hopper":
+        return (
+            isinstance(layout, IndexLayout)
+            and layout.element == device.native_fp8
+            and layout.head_dim == 128
+            and layout.block_size % 64 == 0
+        )
+    return True
