@@ -1,44 +1,17 @@
 """Checking, timing and reporting, the same for every contender."""
 
-import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 import triton
 
-Run: TypeAlias = Callable[[], torch.Tensor]
+from mqa_kernels.conformance.timing import Run as Run
+from mqa_kernels.conformance.timing import time_us as time_us
+
 Work = TypeVar("Work")
 
 SKEWED = [131072] + [2048] * 63
-
-
-def time_us(runs: Mapping[str, Run], rounds: int = 5, replays: int = 7) -> dict[str, float]:
-    """Median microseconds of graph replays, each with a cold L2 cache.
-
-    Contenders take turns, so that none is timed on a hotter chip than another.
-    """
-    evictor = torch.ones(64 << 20, device="cuda")
-    graphs = {name: torch.cuda.CUDAGraph() for name in runs}
-    for name, run in runs.items():
-        run()
-        with torch.cuda.graph(graphs[name]):
-            run()
-    spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, graph in graphs.items():
-            for _ in range(replays):
-                start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                evictor.sum()
-                start.record()
-                graph.replay()
-                stop.record()
-                spans[name].append((start, stop))
-    torch.cuda.synchronize()
-    return {
-        name: statistics.median(start.elapsed_time(stop) for start, stop in pairs) * 1e3
-        for name, pairs in spans.items()
-    }
 
 
 def checked_error(name: str, actual: torch.Tensor, expected: torch.Tensor, limit: float) -> float:

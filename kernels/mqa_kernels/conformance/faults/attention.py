@@ -1,0 +1,112 @@
+"""Faults of attention. Under a query of zeros, the output is the mean of the visible values."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from mqa_kernels.attention.attend import Attention
+from mqa_kernels.attention.cache import KVCache
+from mqa_kernels.attention.plan import AttentionKernel
+from mqa_kernels.attention.scoring import Scoring
+from mqa_kernels.attention.write import write_kv
+from mqa_kernels.conformance.attention import attention_of
+from mqa_kernels.conformance.compare import expect_equal
+from mqa_kernels.conformance.samples import poisoned_blocks
+from mqa_kernels.device import Backend, Device
+from mqa_kernels.formats.kv_layout import KVLayout
+from mqa_kernels.rows import Rows
+
+_HEADS = 8
+
+# Logarithms and exponentials are good to the last bits of float32. In bfloat16 this is equality.
+_expect = partial(expect_equal, rtol=1.3e-6, atol=1e-5)
+
+
+def stale_nan_leaks(
+    layout: KVLayout, device: Device, backend: Backend, kernel: AttentionKernel
+) -> None:
+    mean = partial(_mean, _holding(layout, device, [16, 34, 35], [2, 2, 4]), backend, kernel=kernel)
+    _expect("one key", mean(Rows.decode([[1]], [1])).output, 2)
+    _expect("a window of two", mean(Rows.decode([[-1, 2]], [20]), window=2).output, 3)
+
+
+def sink_counted_per_split(
+    layout: KVLayout, device: Device, backend: Backend, kernel: AttentionKernel
+) -> None:
+    cache, rows = (
+        _holding(layout, device, range(1000), [6] * 1000),
+        Rows.decode([range(63)], [1000]),
+    )
+    for split_kv in (1, 2, 8, 64):
+        for sink, value, log_total in ((math.log(128), 3, math.log(256)), (100.0, 0, 100.0)):
+            output, lse = _mean(
+                cache, backend, rows, sink, window=128, split_kv=split_kv, kernel=kernel
+            )
+            _expect(f"output at SplitKV {split_kv}", output, value)
+            _expect(f"log-sum-exp at SplitKV {split_kv}", lse, log_total)
+
+
+def empty_batch(
+    layout: KVLayout, device: Device, backend: Backend, kernel: AttentionKernel
+) -> None:
+    cache = _holding(layout, device, [0], [5])
+    for lens in ([0] * 32, [], [1, 0, 1]):
+        rows = Rows.decode(torch.zeros(len(lens), 1, dtype=torch.int32), lens)
+        output, lse = _mean(cache, backend, rows, kernel=kernel)
+        _expect(f"output of {len(lens)} rows", output, 5 * torch.tensor(lens).view(-1, 1, 1))
+        _expect(f"log-sum-exp of {len(lens)} rows", lse, torch.tensor(lens).view(-1, 1).log())
+
+
+def cache_offset_wraps(layout: KVLayout, device: Device, backend: Backend) -> None:
+    blocks = [offset // layout.block_bytes + 1 for offset in (2**31, 2**32)]
+    shape = (blocks[-1] + 1, layout.block_bytes)
+    pool = torch.empty(shape, dtype=torch.uint8, device=device.torch_device)
+    cache, three = KVCache.from_blocks(layout, pool), _vectors(layout, [3]).to(pool.device)
+    for block in blocks:
+        pool[block] = 0
+        write_kv(cache, three, three, [block * layout.block_size], backend=backend)
+        stored = cache.values[block, : layout.head_dim].cpu().float()
+        expect_equal(f"the value in block {block}", stored, 3)
+        output, _ = _mean(cache, backend, Rows.decode([[block]], [1]))
+        _expect(f"the output from block {block}", output, 3)
+
+
+def sums_drift(layout: KVLayout, device: Device, backend: Backend) -> None:
+    cache = _holding(layout, device, range(2**17), [1] * 2**16 + [2] * 2**16)
+    rows = Rows.decode([range(cache.num_blocks)], [2**17])
+    _expect("the mean of 131,072 values", _mean(cache, backend, rows, split_kv=1).output, 1.5)
+
+
+def write_overflows(layout: KVLayout, device: Device, backend: Backend) -> None:
+    cache = KVCache.zeros(layout, 1, device.torch_device)
+    large = _vectors(layout, [1000]).to(device.torch_device)
+    write_kv(cache, large, -large, [0], backend=backend)
+    largest = torch.finfo(layout.dtype).max
+    expect_equal("1000", cache.keys[0, : layout.head_dim].cpu().float(), largest)
+    expect_equal("-1000", cache.values[0, : layout.head_dim].cpu().float(), -largest)
+
+
+def _vectors(layout: KVLayout, values: Sequence[float]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.bfloat16).view(-1, 1, 1).repeat(1, 1, layout.head_dim)
+
+
+def _holding(
+    layout: KVLayout, device: Device, slots: Sequence[int], values: Sequence[float]
+) -> KVCache:
+    """A pool full of NaN, but for these values."""
+    blocks = poisoned_blocks(layout, max(slots) // layout.block_size + 1)
+    vectors = _vectors(layout, values)
+    write_kv(KVCache.from_blocks(layout, blocks), vectors, vectors, slots, backend="torch")
+    return KVCache.from_blocks(layout, blocks.to(device.torch_device))
+
+
+def _mean(
+    cache: KVCache, backend: Backend, rows: Rows, sink: float = -math.inf, **options: Any
+) -> Attention:
+    """A sink of -inf is none, and spares the cases without one a compile."""
+    q = torch.zeros(len(rows), _HEADS, cache.layout.head_dim, dtype=cache.layout.dtype)
+    scoring = Scoring(sinks=torch.full((_HEADS,), sink, device=cache.keys.device))
+    return attention_of(q, cache, rows, scoring, backend, **options)

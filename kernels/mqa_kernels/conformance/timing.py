@@ -1,0 +1,79 @@
+"""Timing on the current device, so that neither launching nor a warm cache decides."""
+
+import statistics
+import timeit
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import torch
+
+from mqa_kernels.device import Device
+
+Run: TypeAlias = Callable[[], torch.Tensor]
+Name = TypeVar("Name")
+
+_EVICTOR_FLOATS = 64 << 20
+
+
+class Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    run: Run
+    """Keeps alive the tensors that the graph reads."""
+
+
+def capture(run: Run) -> Captured:
+    run()  # Compiling and uploading cannot be captured.
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    graph = torch.cuda.CUDAGraph()
+    # Unlike torch.cuda.graph, this leaves its stream even if the capture fails.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            run()
+        finally:
+            graph.capture_end()
+    return Captured(graph, run)
+
+
+def replay_us(
+    graphs: Mapping[Name, Captured], rounds: int = 5, replays: int = 7
+) -> dict[Name, float]:
+    """Median microseconds of graph replays, each with a cold L2 cache.
+
+    Contenders take turns, so that none is timed on a hotter chip than another.
+    """
+    evictor = torch.ones(_EVICTOR_FLOATS, device="cuda")
+    spans: dict[Name, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
+    for _ in range(rounds):
+        for name, (graph, _run) in graphs.items():
+            for _ in range(replays):
+                start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                evictor.sum()
+                start.record()
+                graph.replay()
+                stop.record()
+                spans[name].append((start, stop))
+    torch.cuda.synchronize()
+    return {
+        name: statistics.median(start.elapsed_time(stop) for start, stop in pairs) * 1e3
+        for name, pairs in spans.items()
+    }
+
+
+def time_us(runs: Mapping[Name, Run], rounds: int = 5, replays: int = 7) -> dict[Name, float]:
+    """Captures each run on the GPU, and times it as `replay_us` does."""
+    return replay_us({name: capture(run) for name, run in runs.items()}, rounds, replays)
+
+
+def host_us(run: Run) -> float:
+    """Median microseconds on a CPU."""
+    return statistics.median(timeit.repeat(run, repeat=3, number=1)) * 1e6
+
+
+def read_bandwidth(device: Device) -> float:
+    """Bytes a second at which the device sums a buffer far larger than its caches."""
+    on_host = device.arch == "cpu"
+    buffer = torch.ones(2**26 if on_host else 2**29, device=device.torch_device)
+    microseconds = host_us(buffer.sum) if on_host else time_us({"sum": buffer.sum})["sum"]
+    return buffer.nbytes / microseconds * 1e6
