@@ -3,11 +3,12 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, get_args
 
 import psutil
 import torch
 
-from mqa_kernels import AttentionKernel, Device, InvalidArgument
+from mqa_kernels import AttentionKernel, Backend, Device, InvalidArgument
 from mqa_kernels.checks import check_choice, check_int
 
 MIB = 1 << 20
@@ -23,6 +24,8 @@ class Config:
     """0 takes any free port, here and for the metrics."""
     metrics_port: int = 9464
     device: str = "auto"
+    backend: Backend | Literal["auto"] = "auto"
+    """For calls that name none. "auto" is the fastest that passes its check."""
     decode_kernel: AttentionKernel | None = None
     """The default is what `ATOM_TOGGLES` say, and "unified" if neither is set."""
     max_request_bytes: int = 256 * MIB
@@ -41,6 +44,7 @@ class Config:
     config_file: Path | None = None
 
     def __post_init__(self) -> None:
+        check_choice("backend", self.backend, ("auto", *get_args(Backend)))
         check_choice("decode_kernel", self.decode_kernel, (None, "unified", "paged_decode"))
         for name in ("port", "metrics_port"):
             check_int(name, getattr(self, name), 0, 65535)

@@ -1,7 +1,6 @@
 """Takes each call that uses the device through its stages, whichever way it arrived."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
@@ -14,6 +13,7 @@ from mqa_client.wire.carriers import Carrier, SharedMemory
 from mqa_client.wire.steps import KernelRequest, layer_tensors
 from mqa_client.wire.tensors import DTYPES, Array, check_size
 from mqa_kernels import InvalidArgument, buckets
+from mqa_kernels.conformance.samples import apart
 from mqa_server.fences import Fences
 from mqa_server.fields import optional_field, payload_of
 from mqa_server.metrics import Metrics
@@ -23,6 +23,7 @@ from mqa_server.operations.prepared import Prepared, Step
 from mqa_server.registry import Cache
 from mqa_server.replay import Graphs, Replayable
 from mqa_server.staging import Bytes, PinnedLane, Staging, bytes_of
+from mqa_server.trust import Question
 from mqa_server.worker import Caller, Worker
 
 Pause: TypeAlias = Callable[[], None]
@@ -64,6 +65,9 @@ class Dispatcher:
             self.kernel(name, request, reply, caller)
             return reply
         job, reply = TRANSFERS[name](self._host, request)
+        while job.unsettled:
+            self._settle(job.unsettled, caller)
+            job, reply = TRANSFERS[name](self._host, request)
         with self.turn(caller, job.handle, getattr(request, "fence", None)) as pause:
             results = self._run_job(job, caller, pause)
         _deliver(results, reply, caller.carrier)
@@ -90,7 +94,7 @@ class Dispatcher:
         request.ClearField("attachment")
         request.DiscardUnknownFields()
 
-        prepare = partial(KERNELS[name], self._host, request, step)
+        prepare = partial(self._prepare, name, request, step, caller)
         cache = replayable = None
         if resident:
             resident.layer = 0
@@ -174,6 +178,18 @@ class Dispatcher:
             request.append.ClearField("slots")
         return (self._recent_step if len(parts[0]) <= _RECENT_STEP_BYTES else _parse_step)(*parts)
 
+    def _prepare(self, name: str, request: KernelRequest, step: Step, caller: Caller) -> Prepared:
+        """A call is first prepared with stand-ins, so that a bad one causes no check."""
+        while (call := KERNELS[name](self._host, request, step)).unsettled:
+            self._settle(call.unsettled, caller)
+        return call
+
+    def _settle(self, questions: Iterable[Question], caller: Caller) -> None:
+        with self.turn(caller):
+            for question in questions:
+                self._host.trust.settle(question)
+            caller.stopwatch.lap("kernel")
+
     def _prepare_resident(
         self, prepare: Callable[[], Prepared], handle: pb.CacheHandle
     ) -> tuple[Prepared, Replayable | None]:
@@ -191,10 +207,11 @@ class Dispatcher:
     ) -> dict[str, Array]:
         staging = self._staging
         sent = staging.send(payloads, list(call.tensors.values()), pause)
+        inline: Any = call.inline_cache
         cache = (
             resident.spec.wrap(resident.blocks(layer))
             if resident
-            else _moved(call.inline_cache, staging.device)
+            else apart(inline, staging.device)
         )
         for part in buckets.parts(call.plan):
             _ = part.uploaded
@@ -241,8 +258,3 @@ def _check_payloads(tensors: dict[str, pb.Tensor], payloads: list[Bytes], call: 
             # A lane's client could change it once checked.
             payloads[number] = bytes(payloads[number])
             attention.check_per_head(name, np.frombuffer(payloads[number], DTYPES[tensor.dtype]))
-
-
-def _moved(cache: Any, device: torch.device) -> Any:
-    parts = {name: x.to(device) for name, x in vars(cache).items() if isinstance(x, torch.Tensor)}
-    return dataclasses.replace(cache, **parts)

@@ -24,6 +24,10 @@ class StaleHandle(Exception):
     pass
 
 
+class Excluded(Exception):
+    """The back end that a call needs has failed its check."""
+
+
 class Cancelled(Exception):
     pass
 
@@ -46,6 +50,8 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     NoSuchCache: grpc.StatusCode.NOT_FOUND,
     CacheExists: grpc.StatusCode.ALREADY_EXISTS,
     StaleHandle: grpc.StatusCode.FAILED_PRECONDITION,
+    # Not FAILED_PRECONDITION, which tells a client that its cache is lost.
+    Excluded: grpc.StatusCode.UNIMPLEMENTED,
     Cancelled: grpc.StatusCode.CANCELLED,
     Expired: grpc.StatusCode.DEADLINE_EXCEEDED,
     Stopping: grpc.StatusCode.UNAVAILABLE,

@@ -1,14 +1,16 @@
 """The server's Prometheus metrics. No label holds a caller's text."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import product
 from typing import Any
 
 import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from mqa_kernels import compile_count
+from mqa_kernels.conformance.variants import FAMILIES
 from mqa_server.errors import status_of
 
 log = logging.getLogger(__name__)
@@ -64,9 +66,27 @@ class Metrics:
             "mqa_graph_replays", "Calls that ran as a captured graph.", registry=registry
         )
         self.streams = Gauge("mqa_streams", "Open streams and lanes.", registry=registry)
+        self.backend_checks = Counter(
+            "mqa_backend_checks",
+            "Kernel variants that a back end was checked for.",
+            ["backend", "family"],
+            registry=registry,
+        )
+        self.backend_exclusions = Counter(
+            "mqa_backend_exclusions",
+            "Kernel variants that a back end failed its check for, and does not serve.",
+            ["backend", "family"],
+            registry=registry,
+        )
         self._compiles_seen = compile_count()
         # Looking labels up takes longer than observing.
         self._labelled = cache(lambda metric, *labels: metric.labels(*labels))
+
+    def declare_backends(self, backends: Iterable[str]) -> None:
+        """Starts their counters at 0, or an alert on an increase would miss the first."""
+        for labels in product(backends, FAMILIES):
+            self.backend_checks.labels(*labels)
+            self.backend_exclusions.labels(*labels)
 
     def observe_success(self, operation: str, seconds: float) -> None:
         self._labelled(self.requests, operation, "OK").inc()

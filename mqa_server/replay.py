@@ -40,7 +40,7 @@ class Replayable:
 
     def __init__(self, call: Prepared, cache: Cache) -> None:
         self.plan = buckets.padded(call.plan)
-        self.key: Hashable = (call.options, buckets.signature(self.plan))
+        self.key: Hashable = (call.options, call.plan.backend, buckets.signature(self.plan))
         # Each array, with what one layer adds to it.
         arrays: list[tuple[Array, Array | int]] = [
             (array, 0 if number else cache.num_blocks)

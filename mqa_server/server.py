@@ -23,6 +23,7 @@ from mqa_server.operations.common import Host
 from mqa_server.registry import Registry
 from mqa_server.service import Service
 from mqa_server.streams import Streams
+from mqa_server.trust import Trust
 from mqa_server.tuning import TuningTable
 from mqa_server.worker import Caller, Stopwatch, Worker
 
@@ -36,12 +37,12 @@ class Server:
 
     def __init__(self, config: Config | None = None) -> None:
         config = config or Config()
-        host = _host(config)
-        self.device = host.device
-        worker = Worker(config.max_queue)
         collectors = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=collectors)
         metrics = Metrics(collectors)
+        host = _host(config, metrics)
+        self.device = host.device
+        worker = Worker(config.max_queue)
         dispatcher = Dispatcher(host, worker, metrics)
         streams = Streams(dispatcher, metrics, config.max_streams)
         metrics.queue_depth.set_function(lambda: worker.queue_depth)
@@ -104,7 +105,7 @@ class Server:
         self.stop()
 
 
-def _host(config: Config) -> Host:
+def _host(config: Config, metrics: Metrics) -> Host:
     device = find_device(config.device)
     cache_bytes = config.max_cache_bytes
     limits = pb.Limits(
@@ -127,4 +128,6 @@ def _host(config: Config) -> Host:
         if config.tuning_table
         else TuningTable()
     )
-    return Host(device, registry, limits, config.decode_kernel or default_decode_kernel(), tuning)
+    trust = Trust(device, None if config.backend == "auto" else config.backend, metrics)
+    decode_kernel = config.decode_kernel or default_decode_kernel()
+    return Host(device, registry, limits, decode_kernel, tuning, trust)

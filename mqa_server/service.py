@@ -26,6 +26,8 @@ from mqa_server.worker import Caller, Stopwatch
 
 Handler: TypeAlias = Callable[[Any, Caller], Any]
 
+_LISTED_EXCLUSIONS = 64
+
 
 class Service:
     def __init__(
@@ -97,7 +99,7 @@ class Service:
     def _get_server_info(
         self, _: pb.GetServerInfoRequest, caller: Caller
     ) -> pb.GetServerInfoResponse:
-        device = self._host.device
+        device, trust = self._host.device, self._host.trust
         native_fp8 = device.native_fp8 and device.native_fp8.name
         return pb.GetServerInfoResponse(
             version=VERSION,
@@ -110,6 +112,13 @@ class Service:
             decode_kernel=encode_enum("kernel", pb.AttentionKernel, self._host.decode_kernel),
             limits=self._host.limits,
             cache_bytes=self._registry.used_bytes(),
+            forced_backend=encode_enum("backend", pb.Backend, trust.forced),
+            exclusions=[
+                pb.Exclusion(
+                    backend=encode_enum("backend", pb.Backend, name), variant=variant, reason=reason
+                )
+                for name, variant, reason in trust.exclusions()[-_LISTED_EXCLUSIONS:]
+            ],
         )
 
     def create_cache(

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from mqa_kernels import MAX_SPLIT_KV, Device, IndexLayout, InvalidArgument, KVLayout
+from mqa_kernels import MAX_SPLIT_KV, Backend, Device, IndexLayout, InvalidArgument, KVLayout
 from mqa_kernels.checks import check_choice, check_int
 from mqa_kernels.formats.kv_layout import KV_DTYPES
 from mqa_server.fields import dtype_name
@@ -40,6 +40,8 @@ class Key(NamedTuple):
     heads: int
     rows: int
     longest: int
+    backend: Backend | None = None
+    """None serves any that has no entry of its own."""
 
 
 @dataclass
@@ -48,13 +50,19 @@ class TuningTable:
     """Each has either `split_kv` or `schedule`."""
 
     def choose(
-        self, operation: str, spec: Spec, heads: int, rows: int, longest: int
+        self,
+        operation: str,
+        spec: Spec,
+        heads: int,
+        rows: int,
+        longest: int,
+        backend: Backend | None = None,
     ) -> dict[str, Any]:
         """Arguments for a plan, or none. `longest` is the most keys that a row sees."""
         if not self.entries:
             return {}
         key = Key(operation, spec.layout, heads, bucket(int(rows)), bucket(int(longest)))
-        return dict(self.entries.get(key, {}))
+        return dict(self.entries.get(key._replace(backend=backend)) or self.entries.get(key, {}))
 
     @classmethod
     def load(cls, path: Path, device: Device) -> "TuningTable":
@@ -130,7 +138,9 @@ def _read_entries(path: Path, arch: str) -> list[Any]:
 
 def _parse_entry(entry: Any) -> tuple[Key, dict[str, Any]]:
     choices = ("split_kv", "schedule")
-    _check_fields("the entry", entry, ("operation", "cache", "heads", "rows", "longest"), choices)
+    required = ("operation", "cache", "heads", "rows", "longest")
+    _check_fields("the entry", entry, required, (*choices, "backend"))
+    check_choice("backend", backend := entry.get("backend"), (None, *get_args(Backend)))
     check_choice("operation", operation := entry["operation"], SCHEDULES)
     choice = {name: entry[name] for name in choices if name in entry}
     if len(choice) != 1:
@@ -143,12 +153,13 @@ def _parse_entry(entry: Any) -> tuple[Key, dict[str, Any]]:
         check_int(name, entry[name], 1, 2**31) for name in ("heads", "rows", "longest")
     )
     layout = parse_layout(operation, entry["cache"])
-    return Key(operation, layout, heads, bucket(rows), bucket(longest)), choice
+    return Key(operation, layout, heads, bucket(rows), bucket(longest), backend), choice
 
 
 def _format_entry(key: Key, choice: dict[str, Any]) -> dict[str, Any]:
     sizes = {"heads": key.heads, "rows": key.rows, "longest": key.longest}
-    return {"operation": key.operation, "cache": _format_layout(key.layout), **sizes, **choice}
+    shape = {"operation": key.operation, "cache": _format_layout(key.layout), **sizes}
+    return shape | ({"backend": key.backend} if key.backend else {}) | choice
 
 
 def _check_fields(

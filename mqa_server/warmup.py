@@ -1,10 +1,11 @@
-"""Calls that compile a cache's kernels and leave its bytes alone.
+"""Calls that compile and check a cache's kernels, and leave its bytes alone.
 
 A call launches every kernel that some batch of its shape could need, if only with an empty grid.
 So one row that sees no key, and one token for slot -1, stand for every batch.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
@@ -34,6 +35,7 @@ def check_shapes(spec: Spec, shapes: Sequence[pb.CallShape]) -> None:
     check_int("the number of shapes to warm", len(shapes), 0, MAX_SHAPES)
     for number, shape in enumerate(shapes):
         try:
+            decode_enum("backend", pb.Backend, shape.backend)
             _check_dtype(shape, "tokens_dtype", _FLOATS)
             if isinstance(spec, IndexSpec):
                 _check_index_shape(spec, shape)
@@ -48,16 +50,22 @@ def warmup_calls(
 ) -> Iterator[tuple[str, Message]]:
     """The name and the request of each call to make, for shapes that `check_shapes` has passed."""
     layer = pb.CacheLayer(handle=handle, layer=0)
-    written = [shape.tokens_dtype or pb.DTYPE_BFLOAT16 for shape in shapes] or [pb.DTYPE_BFLOAT16]
-    for dtype in dict.fromkeys(written):
-        yield "Write", pb.WriteRequest(cache=layer, tokens=_skipped_token(spec, dtype))
+    written = [(s.tokens_dtype or pb.DTYPE_BFLOAT16, s.backend) for s in shapes or [pb.CallShape()]]
+    for dtype, backend in dict.fromkeys(written):
+        tokens = _skipped_token(spec, dtype)
+        yield "Write", pb.WriteRequest(cache=layer, tokens=tokens, backend=backend)
 
     source = pb.CacheSource(resident=layer)
     for shape in shapes:
         if isinstance(spec, IndexSpec):
-            queries = _index_queries(spec, shape)
-            yield "Logits", pb.LogitsRequest(cache=source, queries=queries, batch=_EMPTY_ROW)
-            yield "Select", pb.SelectRequest(cache=source, queries=queries, batch=_EMPTY_ROW, k=1)
+            call: dict[str, Any] = {
+                "cache": source,
+                "queries": _index_queries(spec, shape),
+                "batch": _EMPTY_ROW,
+                "execution": pb.Execution(backend=shape.backend),
+            }
+            yield "Logits", pb.LogitsRequest(**call)
+            yield "Select", pb.SelectRequest(**call, k=1)
         else:
             for kernel in (pb.ATTENTION_KERNEL_UNIFIED, pb.ATTENTION_KERNEL_PAGED_DECODE):
                 yield "Attend", _attend_request(source, spec, shape, kernel)
@@ -125,6 +133,7 @@ def _attend_request(
         cache=source,
         q=_zeros(shape.q_dtype or pb.DTYPE_BFLOAT16, 1, shape.heads, spec.layout.head_dim),
         batch=_EMPTY_ROW,
+        execution=pb.Execution(backend=shape.backend),
         kernel=kernel,
         softcap=float(shape.softcap),
         sinks=per_head if shape.sinks else None,

@@ -28,12 +28,14 @@ from mqa_client.errors import (
     ResourceExhausted,
     StaleHandle,
     Unavailable,
+    Unsupported,
 )
 from mqa_client.results import (
     AttendResult,
     AttentionKernel,
     CacheInfo,
     CallShape,
+    Exclusion,
     IndexCacheSpec,
     IndexFormat,
     KVCacheSpec,
@@ -59,6 +61,7 @@ __all__ = [
     "CallShape",
     "Client",
     "DeadlineExceeded",
+    "Exclusion",
     "IndexCache",
     "IndexCacheSpec",
     "IndexFormat",
@@ -80,4 +83,5 @@ __all__ = [
     "StaleHandle",
     "Timings",
     "Unavailable",
+    "Unsupported",
 ]

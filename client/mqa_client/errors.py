@@ -30,6 +30,10 @@ class ResourceExhausted(MqaError):
     """
 
 
+class Unsupported(MqaError):
+    """The call's back end failed its check on the server's device, or the server lacks the call."""
+
+
 class DeadlineExceeded(MqaError, TimeoutError):
     """No reply came in time. A write may or may not have happened."""
 
@@ -44,6 +48,7 @@ _BY_CODE: dict[grpc.StatusCode, type[MqaError]] = {
     grpc.StatusCode.FAILED_PRECONDITION: StaleHandle,
     grpc.StatusCode.ALREADY_EXISTS: AlreadyExists,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhausted,
+    grpc.StatusCode.UNIMPLEMENTED: Unsupported,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceeded,
     grpc.StatusCode.UNAVAILABLE: Unavailable,
     grpc.StatusCode.CANCELLED: Unavailable,

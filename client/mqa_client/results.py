@@ -75,6 +75,15 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Exclusion:
+    """A back end that does not serve some calls, because it failed its check for them."""
+
+    backend: Backend
+    variant: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServerInfo:
     version: str
     device: str
@@ -86,6 +95,8 @@ class ServerInfo:
     decode_kernel: AttentionKernel
     limits: Limits
     cache_bytes: int
+    forced_backend: Backend | None = None
+    exclusions: tuple[Exclusion, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,3 +145,5 @@ class CallShape:
     sinks: bool = False
     softcap: bool = False
     alibi: bool = False
+    backend: Backend | None = None
+    """The one that calls will name, if any."""

@@ -5,6 +5,7 @@ import typer
 from mqa_server.cli.bench import bench
 from mqa_server.cli.demo import demo
 from mqa_server.cli.info import info
+from mqa_server.cli.selftest import selftest
 from mqa_server.cli.serve import serve
 from mqa_server.cli.tune import tune
 
@@ -14,5 +15,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, demo, info, tune, bench):
+for command in (serve, demo, info, selftest, tune, bench):
     app.command()(command)

@@ -1,10 +1,14 @@
 """What the commands share."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from mqa_kernels import InvalidArgument
 
 AddressOption = Annotated[
     str, typer.Option(envvar="MQA_ADDRESS", help="The server's host and port.")
@@ -12,6 +16,12 @@ AddressOption = Annotated[
 DeviceOption = Annotated[
     str, typer.Option(envvar="MQA_DEVICE", help="auto, cpu or cuda:N (AMD too).")
 ]
+
+
+def check_output(path: Path) -> None:
+    """For before the work whose result it will hold."""
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InvalidArgument(f"output is {path}; it must be in a directory that can be written")
 
 
 @contextmanager

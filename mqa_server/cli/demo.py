@@ -10,7 +10,7 @@ import typer
 from rich.table import Table
 
 import mqa_kernels as kernels
-from mqa_client import Client
+from mqa_client import Client, MqaError
 from mqa_client.results import IndexFormat, KernelResult
 from mqa_server.cli.common import DeviceOption, exit_on
 from mqa_server.config import Config
@@ -34,7 +34,7 @@ def demo(device: DeviceOption = Config.device) -> None:
     with exit_on(kernels.InvalidArgument):
         server = Server(Config(port=0, metrics_port=0, device=device))
     torch.manual_seed(0)
-    with server, Client(server.address) as client:
+    with exit_on(MqaError), server, Client(server.address) as client:
         typer.echo(f"Serving {server.device.name} on {server.address}. Contexts: {LENS}.")
         tables = torch.randperm(NUM_BLOCKS).view(len(LENS), -1)
         fp8: Any = client.info().native_fp8 or "fp8_e4m3fn"

@@ -12,7 +12,7 @@ import typer
 from mqa_kernels import InvalidArgument
 from mqa_server.cli.common import DeviceOption, exit_on
 from mqa_server.config import Config
-from mqa_server.errors import LimitExceeded
+from mqa_server.errors import Excluded, LimitExceeded
 from mqa_server.server import Server
 
 log = logging.getLogger("mqa_server")
@@ -30,6 +30,13 @@ def serve(
         int, _option("MQA_METRICS_PORT", "The Prometheus port; 0 for any.")
     ] = Config.metrics_port,
     device: DeviceOption = Config.device,
+    backend: Annotated[
+        str,
+        _option(
+            "MQA_BACKEND",
+            "auto, for the fastest that passes its check; or triton, gluon, gluon_hopper or torch.",
+        ),
+    ] = Config.backend,
     decode_kernel: Annotated[
         str | None,
         _option(
@@ -82,7 +89,7 @@ def serve(
     """Serve until SIGINT or SIGTERM."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # gRPC reports a port in use as a RuntimeError.
-    with exit_on(InvalidArgument, LimitExceeded, OSError, RuntimeError):
+    with exit_on(InvalidArgument, LimitExceeded, Excluded, MemoryError, OSError, RuntimeError):
         if cpus:
             os.sched_setaffinity(0, cpus)  # Threads started later inherit it.
         server = Server(Config(**{k: v for k, v in context.params.items() if k != "cpus"}))

@@ -1,6 +1,5 @@
 """`mqa-server tune`"""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
@@ -15,10 +14,10 @@ from rich.table import Table
 
 from mqa_client import Client, MqaError, ResourceExhausted
 from mqa_client.wire.tensors import Array
-from mqa_kernels import MAX_SPLIT_KV, InvalidArgument
+from mqa_kernels import MAX_SPLIT_KV, Backend, InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_server.cli import workload
-from mqa_server.cli.common import AddressOption, exit_on
+from mqa_server.cli.common import AddressOption, check_output, exit_on
 from mqa_server.cli.workload import Shape, Workload
 from mqa_server.tuning import SCHEDULES, Key, TuningTable, bucket
 
@@ -34,6 +33,7 @@ class Disagreement(Exception):
 class Trial(NamedTuple):
     choice: dict[str, Any]
     seconds: float
+    backend: Backend
 
 
 def tune(
@@ -82,7 +82,7 @@ def tune(
         report = Table("Batch", "Context", "Default, µs", "Best, µs", "Best", "Tried")
         for key, tried in trials.items():
             best = min(tried, key=lambda trial: trial.seconds)
-            table.entries[key] = best.choice
+            table.entries[key._replace(backend=best.backend)] = best.choice
             times = (f"{trial.seconds * 1e6:.1f}" for trial in (tried[0], best))
             sizes = (str(shapes[key].batch), str(shapes[key].context))
             report.add_row(*sizes, *times, _describe(best.choice), f"{len(tried)}/{len(choices)}")
@@ -104,8 +104,7 @@ def _choices(operation: str, splits: list[int]) -> list[dict[str, Any]]:
 
 
 def _open_table(path: Path, arch: str) -> TuningTable:
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise InvalidArgument(f"output is {path}; it must be in a directory that can be written")
+    check_output(path)
     return TuningTable.read(path, arch) if path.exists() else TuningTable()
 
 
@@ -117,11 +116,12 @@ def _sweep(
     for choice in choices:
         try:
             for _ in range(warmup):
-                answer = getattr(load.call(**choice), ANSWERS[shape.operation])
+                result = load.call(**choice)
         except ResourceExhausted:
             if not trials:
                 raise
             continue  # Many pieces can need more working memory than the server allows.
+        answer = getattr(result, ANSWERS[shape.operation])
         if not trials:
             expected = answer
         if (wrong := differing_rows(shape.operation, answer, expected)).size:
@@ -131,7 +131,7 @@ def _sweep(
                 f"disagrees with {other} in row {wrong[0]}; no table was written"
             )
         seconds = median(load.call(**choice).timings.kernel for _ in range(repeats))
-        trials.append(Trial(choice, seconds))
+        trials.append(Trial(choice, seconds, result.backend))
     return trials
 
 

@@ -15,6 +15,7 @@ from mqa_client.wire.tensors import Array
 from mqa_kernels import AttentionPlan, InvalidArgument, KVCache, Scoring
 from mqa_kernels.attention.attend import check_attention_queries, output_dtype
 from mqa_kernels.attention.plan import suits_paged_decode
+from mqa_kernels.conformance import AttentionVariant
 from mqa_server.fields import optional_field
 from mqa_server.operations.common import Host, KernelCall, execution_message
 from mqa_server.operations.prepared import Prepared, Step, Tensors
@@ -38,8 +39,18 @@ def attend(host: Host, request: pb.AttendRequest, step: Step) -> Prepared:
         )
         kernel = host.decode_kernel if is_paged else "unified"
     window = optional_field(request, "window")
+    variant = AttentionVariant(
+        layout=cache.layout,
+        placement=call.source.placement,
+        heads=call.heads,
+        kernel=kernel,
+        q=q.dtype,
+        sinks=_dtype(call.tensors.get("sinks")),
+        alibi_slopes=_dtype(call.tensors.get("alibi_slopes")),
+        softcap=bool(request.softcap),
+    )
     plan = call.plan(
-        "attend", partial(mqa_kernels.plan_attention, cache), window=window, kernel=kernel
+        "attend", partial(mqa_kernels.plan_attention, cache), variant, window=window, kernel=kernel
     )
     host.check_scratch(plan.scratch_bytes)
     scoring = Scoring(
@@ -60,7 +71,7 @@ def attend(host: Host, request: pb.AttendRequest, step: Step) -> Prepared:
         scratch_bytes=plan.scratch_bytes,
     )
     if request.HasField("append"):
-        return with_append(prepared, host, step, call.source, scoring.k_descale, scoring.v_descale)
+        return with_append(prepared, call, scoring.k_descale, scoring.v_descale)
     return prepared
 
 
@@ -70,6 +81,10 @@ def check_per_head(name: str, values: Array) -> None:
     if not good.all():
         head = good.argmin()
         raise InvalidArgument(f"{name}[{head}] is {values[head]}; it must be finite")
+
+
+def _dtype(tensor: torch.Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype
 
 
 def _with_per_head(scoring: Scoring, tensors: Tensors) -> Scoring:

@@ -12,6 +12,7 @@ from mqa_client.wire.steps import KernelRequest, layer_tensors
 from mqa_kernels import (
     MAX_CONTEXT,
     AttentionKernel,
+    Backend,
     Device,
     IndexCache,
     InvalidArgument,
@@ -20,6 +21,7 @@ from mqa_kernels import (
 )
 from mqa_kernels.buckets import Plan
 from mqa_kernels.checks import check_int, check_shape
+from mqa_kernels.conformance.variants import Placement, Reader, pool_placement
 from mqa_kernels.schedule import check_split
 from mqa_server.errors import check_limit
 from mqa_server.fields import (
@@ -33,6 +35,7 @@ from mqa_server.fields import (
 from mqa_server.operations.prepared import Prepared, Step
 from mqa_server.registry import Registry
 from mqa_server.specs import IndexSpec, Spec, parse_spec
+from mqa_server.trust import Question, Trust
 from mqa_server.tuning import TuningTable
 
 P = TypeVar("P")
@@ -49,6 +52,7 @@ class Host:
     limits: pb.Limits
     decode_kernel: AttentionKernel
     tuning: TuningTable
+    trust: Trust
 
     def check_reply(self, size: int) -> int:
         check_limit(
@@ -69,6 +73,8 @@ class Job(NamedTuple):
     tensors by the name of their field in the reply."""
     inputs: Sequence[torch.Tensor]
     handle: pb.CacheHandle
+    unsettled: tuple[Question, ...] = ()
+    """While there is any, the job must not run."""
 
 
 class Source(NamedTuple):
@@ -76,6 +82,7 @@ class Source(NamedTuple):
 
     spec: Spec
     cache: IndexCache | KVCache
+    placement: Placement = "apart"
     handle: pb.CacheHandle | None = None
     contiguous_keys: int | None = None
 
@@ -83,9 +90,9 @@ class Source(NamedTuple):
 def parse_source(host: Host, source: pb.CacheSource) -> Source:
     if source.HasField("resident"):
         found = host.registry.find(source.resident.handle)
-        return Source(
-            found.spec, found.spec.wrap(found.blocks(source.resident.layer)), source.resident.handle
-        )
+        layer = found.spec.wrap(found.blocks(source.resident.layer))
+        placement = pool_placement(found.pool, host.device)
+        return Source(found.spec, layer, placement, source.resident.handle)
     if source.HasField("inline"):
         spec = parse_spec(source.inline.spec)
         blocks = blocks_field(source.inline, spec.layout.block_bytes)
@@ -120,32 +127,35 @@ class KernelCall:
 
     def __init__(self, host: Host, request: KernelRequest, step: Step) -> None:
         self._execution = parse_execution(request.execution)
-        self._host, self._request, self._step = host, request, step
+        self.requested_backend: Backend | None = self._execution.pop("backend")
+        self.host, self._request, self.step = host, request, step
         self.source = parse_source(host, request.cache)
         self.tensors = {name: meta_tensor(name, x) for name, x in layer_tensors(request).items()}
         q = required(self.tensors, "q")
         check_shape("q", q.shape, ("rows", "heads", "head_dim"))
         self.heads = q.shape[1]
+        self._unsettled: tuple[Question, ...] = ()
         self._rows_key = (len(q), self.source.contiguous_keys)
         self.rows = step.remember(
             "rows", self._rows_key, lambda: _parse_rows(host, step.batch, q, self.source)
         )
 
-    def plan(self, operation: str, make: Callable[..., P], **options: Any) -> P:
+    def plan(self, operation: str, make: Callable[..., P], variant: Reader, **options: Any) -> P:
         """The step's plan for these options. The request's split wins, then the table's."""
-        source, options = self.source, options | self._execution | {"heads": self.heads}
+        backend, self._unsettled = self.host.trust.choose(variant, self.requested_backend)
+        source = self.source
+        options |= self._execution | {"heads": self.heads, "backend": backend}
 
         def work_out() -> P:
             if options["split_kv"] is None and options["schedule"] is None:
                 rows = self.rows.windowed(options.get("window") or MAX_CONTEXT)
                 longest = int((rows.ends - rows.starts).max(initial=0))
-                options.update(
-                    self._host.tuning.choose(operation, source.spec, self.heads, len(rows), longest)
-                )
-            return make(self.rows, device=self._host.device, **options)
+                shape = (self.heads, len(rows), longest)
+                options.update(self.host.tuning.choose(operation, source.spec, *shape, backend))
+            return make(self.rows, device=self.host.device, **options)
 
         key = (operation, self._rows_key, source.spec, source.cache.num_blocks, *options.values())
-        return self._step.remember("plan", key, work_out)
+        return self.step.remember("plan", key, work_out)
 
     def prepared(self, **fields: Any) -> Prepared:
         resident = self.source.handle is not None
@@ -154,6 +164,7 @@ class KernelCall:
             inline_cache=None if resident else self.source.cache,
             tensors=self.tensors,
             slots=None,
+            unsettled=self._unsettled,
             **fields,
         )
 

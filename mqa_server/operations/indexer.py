@@ -10,6 +10,7 @@ import mqa_kernels
 from mqa_client.wire import service_pb2 as pb
 from mqa_kernels import MAX_K, IndexCache, InvalidArgument, LogitsPlan, SelectPlan
 from mqa_kernels.checks import check_int
+from mqa_kernels.conformance import IndexerVariant
 from mqa_kernels.indexer.logits import check_index_queries
 from mqa_kernels.indexer.select import least_scratch_bytes
 from mqa_server.fields import optional_field, required
@@ -19,23 +20,21 @@ from mqa_server.operations.writes import with_append
 
 
 def logits(host: Host, request: pb.LogitsRequest, step: Step) -> Prepared:
-    call, cache = _checked(host, request, step)
+    call, cache, variant = _checked(host, request, step)
     width = optional_field(request, "width", call.source.contiguous_keys)
     reply_bytes = host.check_reply(4 * len(call.rows) * (width or call.rows.longest))
-    plan = call.plan("logits", partial(mqa_kernels.plan_logits, cache), width=width)
+    plan = call.plan("logits", partial(mqa_kernels.plan_logits, cache), variant, width=width)
     prepared = call.prepared(
         plan=plan,
         run=_run_logits,
         reply=pb.LogitsResponse(execution=execution_message(plan)),
         reply_bytes=reply_bytes,
     )
-    return (
-        with_append(prepared, host, step, call.source) if request.HasField("append") else prepared
-    )
+    return with_append(prepared, call) if request.HasField("append") else prepared
 
 
 def select(host: Host, request: pb.SelectRequest, step: Step) -> Prepared:
-    call, cache = _checked(host, request, step)
+    call, cache, variant = _checked(host, request, step)
     k = check_int("k", request.k, 1, MAX_K)
     wanted = ["indices"] + ["scores"] * request.return_scores + ["slots"] * request.return_slots
     reply_bytes = host.check_reply(4 * len(call.rows) * k * len(wanted))
@@ -43,6 +42,7 @@ def select(host: Host, request: pb.SelectRequest, step: Step) -> Prepared:
     plan = call.plan(
         "select",
         partial(mqa_kernels.plan_select, cache),
+        variant,
         k=k,
         scratch_bytes=host.limits.max_scratch_bytes,
     )
@@ -53,14 +53,12 @@ def select(host: Host, request: pb.SelectRequest, step: Step) -> Prepared:
         reply_bytes=reply_bytes,
         scratch_bytes=plan.scratch_bytes * len(plan.groups),
     )
-    return (
-        with_append(prepared, host, step, call.source) if request.HasField("append") else prepared
-    )
+    return with_append(prepared, call) if request.HasField("append") else prepared
 
 
 def _checked(
     host: Host, request: pb.LogitsRequest | pb.SelectRequest, step: Step
-) -> tuple[KernelCall, IndexCache]:
+) -> tuple[KernelCall, IndexCache, IndexerVariant]:
     call = KernelCall(host, request, step)
     cache, tensors = call.source.cache, call.tensors
     if not isinstance(cache, IndexCache):
@@ -69,7 +67,15 @@ def _checked(
     check_index_queries(
         tensors["q"], tensors.get("q_scales"), weights, cache.layout, len(call.rows), call.heads
     )
-    return call, cache
+    variant = IndexerVariant(
+        layout=cache.layout,
+        placement=call.source.placement,
+        heads=call.heads,
+        q=tensors["q"].dtype,
+        weights=weights.dtype,
+        q_scales="q_scales" in tensors,
+    )
+    return call, cache, variant
 
 
 def _run_logits(

@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from mqa_client.wire import service_pb2 as pb
 from mqa_kernels import IndexCache, KVCache, Slots
 from mqa_kernels.buckets import Plan
+from mqa_server.trust import Question
 
 T = TypeVar("T")
 Tensors: TypeAlias = Mapping[str, torch.Tensor]
@@ -56,3 +57,5 @@ class Prepared:
     reply: Message
     reply_bytes: int
     scratch_bytes: int = 0
+    unsettled: tuple[Question, ...]
+    """While there is any, the call must not run."""

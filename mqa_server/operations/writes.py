@@ -8,52 +8,63 @@ from typing import Any, TypeAlias
 import torch
 
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.enums import decode_enum
 from mqa_kernels import Backend, InvalidArgument, Slots, write_index_keys, write_kv
 from mqa_kernels.attention.write import check_kv
+from mqa_kernels.conformance import WriteVariant
 from mqa_kernels.indexer.write import check_index_keys
 from mqa_server.fields import optional_field, required, slots_array, tensor_field
-from mqa_server.operations.common import Host, Job, Source, parse_source
-from mqa_server.operations.prepared import Prepared, Step, Tensors
-from mqa_server.specs import IndexSpec, Spec
+from mqa_server.operations.common import Host, Job, KernelCall, Source, parse_source
+from mqa_server.operations.prepared import Prepared, Tensors
+from mqa_server.specs import IndexSpec
+from mqa_server.trust import Question
 
 Write: TypeAlias = Callable[[Any, Slots, Tensors], None]
 
 
 def checked_write(
-    spec: Spec,
+    host: Host,
+    source: Source,
     slots: Slots,
     tensors: Tensors,
-    k_descale: float = 1.0,
-    v_descale: float = 1.0,
-    backend: Backend | None = None,
-) -> Write:
-    """Checks the keys and values among `tensors`, and returns the function that stores them."""
-    keys = required(tensors, "keys")
+    requested: Backend | None,
+    k_descale: float,
+    v_descale: float,
+) -> tuple[Write, tuple[Question, ...]]:
+    """Checks the keys and values among `tensors`.
+
+    Returns the function that stores them, and what must be settled before it may run.
+    """
+    spec, keys = source.spec, required(tensors, "keys")
+    variant = partial(WriteVariant, layout=spec.layout, placement=source.placement, keys=keys.dtype)
     if isinstance(spec, IndexSpec):
         if "values" in tensors or (k_descale, v_descale) != (1, 1):
             raise InvalidArgument("values and descales are for KV caches; this is an index cache")
         check_index_keys(spec.layout, keys, len(slots))
+        backend, unsettled = host.trust.choose(variant(key_scales=spec.key_scales), requested)
         store_keys = partial(write_index_keys, key_scales=spec.key_scales, backend=backend)
-        return lambda cache, slots, new: store_keys(cache, new["keys"], slots)
-    check_kv(spec.layout, keys, required(tensors, "values"), len(slots), k_descale, v_descale)
+        return lambda cache, slots, new: store_keys(cache, new["keys"], slots), unsettled
+    values = required(tensors, "values")
+    check_kv(spec.layout, keys, values, len(slots), k_descale, v_descale)
+    backend, unsettled = host.trust.choose(variant(values=values.dtype), requested)
     store = partial(write_kv, k_descale=k_descale, v_descale=v_descale, backend=backend)
-    return lambda cache, slots, new: store(cache, new["keys"], new["values"], slots)
+    return lambda cache, slots, new: store(cache, new["keys"], new["values"], slots), unsettled
 
 
 def with_append(
-    call: Prepared,
-    host: Host,
-    step: Step,
-    source: Source,
-    k_descale: float = 1.0,
-    v_descale: float = 1.0,
+    prepared: Prepared, call: KernelCall, k_descale: float = 1.0, v_descale: float = 1.0
 ) -> Prepared:
-    """Makes a call store its keys and values first."""
-    capacity, then = source.cache.num_slots, call.run
+    """Makes a call store its keys and values first.
+
+    The write has a choice of its own, so that appending never changes the kernel's back end.
+    """
+    host, step, capacity, then = call.host, call.step, call.source.cache.num_slots, prepared.run
     slots = step.remember(
         "slots", capacity, lambda: Slots(slots_array(step.slots), capacity, host.device)
     )
-    store = checked_write(source.spec, slots, call.tensors, k_descale, v_descale, call.plan.backend)
+    store, unsettled = checked_write(
+        host, call.source, slots, call.tensors, call.requested_backend, k_descale, v_descale
+    )
 
     def run(
         cache: Any, plan: Any, slots: Any, tensors: Tensors, pause: Callable[[], None]
@@ -61,7 +72,7 @@ def with_append(
         store(cache, slots, tensors)
         return then(cache, plan, slots, tensors, pause)
 
-    return replace(call, slots=slots, run=run)
+    return replace(prepared, slots=slots, run=run, unsettled=unsettled + prepared.unsettled)
 
 
 def write(host: Host, request: pb.WriteRequest) -> tuple[Job, pb.WriteResponse]:
@@ -71,9 +82,10 @@ def write(host: Host, request: pb.WriteRequest) -> tuple[Job, pb.WriteResponse]:
         name: tensor_field(tokens, name) for name in ("keys", "values") if tokens.HasField(name)
     }
     descales = (optional_field(request, name, 1.0) for name in ("k_descale", "v_descale"))
-    store = checked_write(source.spec, slots, tensors, *descales)
+    requested = decode_enum("backend", pb.Backend, request.backend)
+    store, unsettled = checked_write(host, source, slots, tensors, requested, *descales)
 
     def run(*sent: torch.Tensor, pause: Callable[[], None]) -> None:
         store(source.cache, slots, dict(zip(tensors, sent, strict=True)))
 
-    return Job(run, list(tensors.values()), request.cache.handle), pb.WriteResponse()
+    return Job(run, list(tensors.values()), request.cache.handle, unsettled), pb.WriteResponse()

@@ -42,6 +42,7 @@ def wait_until(condition):
 @contextmanager
 def busy_device(monkeypatch, cache):
     """Holds the device inside a kernel. Yields a pool of threads for other calls."""
+    cache.logits(**index_call())  # The back end's check must see the real kernel.
     entered, release = threading.Event(), threading.Event()
     monkeypatch.setattr(torch_backend, "logits", lambda *_: (entered.set(), release.wait(20)))
     with ThreadPoolExecutor(4) as pool:

@@ -52,6 +52,8 @@ def test_serve_takes_flags_and_variables_and_stops_on_sigterm():
     [
         ("--device=cuda:99", {}, "device is 'cuda:99'"),
         ("--max-queue=0", {}, "max_queue is 0"),
+        ("--backend=fast", {}, "backend is 'fast'"),
+        ("--device=cpu", {"MQA_BACKEND": "gluon"}, "backend on cpu is 'gluon'"),
         ("--decode-kernel=fast", {}, "decode_kernel is 'fast'"),
         ("--device=cpu", {"ATOM_USE_UNIFIED_ATTN": "yes"}, "ATOM_USE_UNIFIED_ATTN is 'yes'"),
     ],
@@ -71,17 +73,27 @@ def test_serve_does_not_share_a_port(serve):
 
 
 @pytest.mark.parametrize(
-    ("device", "backend"), [("cpu", "torch"), pytest.param("auto", "triton", marks=pytest.mark.gpu)]
+    ("device", "backends"),
+    [("cpu", "torch"), pytest.param("auto", "triton|gluon", marks=pytest.mark.gpu)],
 )
-def test_demo(device, backend):
+def test_demo(device, backends):
     result = CliRunner().invoke(app, ["demo", f"--device={device}"])
     assert result.exit_code == 0
-    assert result.output.count(" ok ") == result.output.count(backend) == 7
+    assert result.output.count(" ok ") == len(re.findall(backends, result.output)) == 7
 
 
-def test_demo_fails_on_a_wrong_answer(monkeypatch):
+@pytest.mark.parametrize(("width", "message"), [(0, "failed its check"), (4096, "WRONG")])
+def test_demo_fails_on_a_wrong_answer(monkeypatch, width, message):
+    """The server's own check finds a kernel that is always wrong, but not one wrong at length."""
     right = torch_backend.logits
-    monkeypatch.setattr(torch_backend, "logits", lambda *a: (right(*a), a[-1].mul_(1.01)))
+
+    def wrong(*arguments):
+        right(*arguments)
+        if (out := arguments[-1]).shape[1] >= width:
+            out.mul_(1.01)
+
+    monkeypatch.setattr(torch_backend, "logits", wrong)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")  # No other back end to turn to.
     result = CliRunner().invoke(app, ["demo", "--device=cpu"])
     assert result.exit_code == 1
-    assert "WRONG" in result.output
+    assert message in result.output

@@ -22,6 +22,8 @@ def test_a_decode_runs_between_the_row_groups_of_a_prefill(serve, monkeypatch):
     ):
         cache, decodes = client.create_index_cache("index", layers=1, num_blocks=2), []
 
+        cache.logits(**index_call())  # The back end's check must see the real kernel.
+
         def recording(q, *arguments):
             order.append(len(q))
             if len(order) == 1:

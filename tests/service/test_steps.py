@@ -256,6 +256,7 @@ def test_a_call_under_way_is_answered_before_the_server_stops(serve, lane_dir, l
     server, stopping = serve(lane_dir=lane_dir), []
     with Client(server.address, lane=lane) as client, ThreadPoolExecutor(1) as pool:
         step = client.create_index_cache("index", layers=1, num_blocks=2).step(**BATCH)
+        step.logits(**layer_call(0))  # The back end's check must see the real kernel.
         monkeypatch.setattr(
             torch_backend,
             "logits",

@@ -60,6 +60,17 @@ def test_an_entry_matches_its_shape_and_buckets(path, change, matches):
     assert TuningTable().choose(**call) == {}
 
 
+def test_an_entry_for_a_back_end_serves_it_alone_and_wins_over_one_for_any(path):
+    own, call = SHAPE | {"backend": "gluon", "split_kv": 5}, ("select", IndexSpec(IndexLayout()))
+
+    def splits(*entries):
+        table = TuningTable.load(write(path, *entries), CPU)
+        return [table.choose(*call, 16, 4, 512, b).get("split_kv") for b in ("gluon", "triton")]
+
+    assert splits(own) == [5, None]
+    assert splits(own, ENTRY) == [5, 3]
+
+
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
@@ -185,10 +196,11 @@ def test_tune_takes_the_best_median_and_keeps_other_entries(server, client, path
 
     alter_replies(monkeypatch, alter)
     other = SHAPE | {"heads": 32, "schedule": "legacy"}
-    write(path, other, SHAPE | {"split_kv": 9}, arch=client.info().arch)
+    ran = {"backend": client.info().backends[0]}
+    write(path, other, SHAPE | ran | {"split_kv": 9}, arch=client.info().arch)
     result = tune(server, path, "--batch=4", "--context=512", "--repeats=3", "--split-kv=7")
     assert "4/5" in result.output
-    assert json.loads(path.read_text())["entries"] == [other, ENTRY]
+    assert json.loads(path.read_text())["entries"] == [other, ENTRY | ran]
     assert list(path.parent.iterdir()) == [path]
 
 

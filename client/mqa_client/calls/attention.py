@@ -18,6 +18,7 @@ def write(
     slots: TensorLike,
     k_descale: float | None = None,
     v_descale: float | None = None,
+    backend: Backend | None = None,
     timeout: float | None = None,
 ) -> Call[Timings]:
     """Stores float `[tokens, kv_heads, head_dim]` in `slots` `[tokens]`. Slot -1 is skipped.
@@ -30,6 +31,7 @@ def write(
         tokens=build(pb.NewTokens, keys=keys, values=values, slots=slots),
         k_descale=k_descale,
         v_descale=v_descale,
+        backend=backend,
     )
     return parse(Timings, (yield Rpc(request, timeout)).timings)
 

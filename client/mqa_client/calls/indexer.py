@@ -42,12 +42,17 @@ class IndexerArguments(TypedDict, total=False):
 
 
 def write(
-    self: Resident, *, layer: int, keys: TensorLike, slots: TensorLike, timeout: float | None = None
+    self: Resident,
+    *,
+    layer: int,
+    keys: TensorLike,
+    slots: TensorLike,
+    backend: Backend | None = None,
+    timeout: float | None = None,
 ) -> Call[Timings]:
     """Quantises float `keys` `[tokens, head_dim]` into `slots` `[tokens]`. Slot -1 is skipped."""
-    request = pb.WriteRequest(
-        cache=self._layer(layer), tokens=build(pb.NewTokens, keys=keys, slots=slots)
-    )
+    tokens = build(pb.NewTokens, keys=keys, slots=slots)
+    request = build(pb.WriteRequest, cache=self._layer(layer), tokens=tokens, backend=backend)
     return parse(Timings, (yield Rpc(request, timeout)).timings)
 
 

@@ -10,6 +10,7 @@ from mqa_client.messages import build, parse, parse_cache_info
 from mqa_client.results import (
     CacheInfo,
     CallShape,
+    Exclusion,
     IndexCacheSpec,
     IndexFormat,
     IndexLayout,
@@ -26,7 +27,9 @@ KV = TypeVar("KV")
 
 def info(self: Connected, *, timeout: float | None = None) -> Call[ServerInfo]:
     """The server's device, back ends and limits."""
-    return parse(ServerInfo, (yield Rpc(pb.GetServerInfoRequest(), timeout)))
+    reply = yield Rpc(pb.GetServerInfoRequest(), timeout)
+    exclusions = tuple(parse(Exclusion, exclusion) for exclusion in reply.exclusions)
+    return parse(ServerInfo, reply, exclusions=exclusions)
 
 
 def list_caches(self: Connected, *, timeout: float | None = None) -> Call[list[CacheInfo]]:

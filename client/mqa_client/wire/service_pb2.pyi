@@ -161,7 +161,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "device", "device_name", "arch", "compute_units", "native_fp8", "backends", "decode_kernel", "limits", "cache_bytes")
+    __slots__ = ("version", "device", "device_name", "arch", "compute_units", "native_fp8", "backends", "decode_kernel", "limits", "cache_bytes", "forced_backend", "exclusions")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +172,8 @@ class GetServerInfoResponse(_message.Message):
     DECODE_KERNEL_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FORCED_BACKEND_FIELD_NUMBER: _ClassVar[int]
+    EXCLUSIONS_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     device_name: str
@@ -182,7 +184,19 @@ class GetServerInfoResponse(_message.Message):
     decode_kernel: AttentionKernel
     limits: Limits
     cache_bytes: int
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., arch: _Optional[str] = ..., compute_units: _Optional[int] = ..., native_fp8: _Optional[_Union[Dtype, str]] = ..., backends: _Optional[_Iterable[_Union[Backend, str]]] = ..., decode_kernel: _Optional[_Union[AttentionKernel, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
+    forced_backend: Backend
+    exclusions: _containers.RepeatedCompositeFieldContainer[Exclusion]
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., arch: _Optional[str] = ..., compute_units: _Optional[int] = ..., native_fp8: _Optional[_Union[Dtype, str]] = ..., backends: _Optional[_Iterable[_Union[Backend, str]]] = ..., decode_kernel: _Optional[_Union[AttentionKernel, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., cache_bytes: _Optional[int] = ..., forced_backend: _Optional[_Union[Backend, str]] = ..., exclusions: _Optional[_Iterable[_Union[Exclusion, _Mapping]]] = ...) -> None: ...
+
+class Exclusion(_message.Message):
+    __slots__ = ("backend", "variant", "reason")
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    VARIANT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    backend: Backend
+    variant: str
+    reason: str
+    def __init__(self, backend: _Optional[_Union[Backend, str]] = ..., variant: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class IndexCacheSpec(_message.Message):
     __slots__ = ("format", "layout", "head_dim", "block_size", "key_scales")
@@ -283,7 +297,7 @@ class CacheSource(_message.Message):
     def __init__(self, resident: _Optional[_Union[CacheLayer, _Mapping]] = ..., inline: _Optional[_Union[InlineCache, _Mapping]] = ..., contiguous: _Optional[_Union[ContiguousKeys, _Mapping]] = ...) -> None: ...
 
 class CallShape(_message.Message):
-    __slots__ = ("heads", "q_dtype", "tokens_dtype", "weights_dtype", "q_scales", "sinks", "softcap", "alibi")
+    __slots__ = ("heads", "q_dtype", "tokens_dtype", "weights_dtype", "q_scales", "sinks", "softcap", "alibi", "backend")
     HEADS_FIELD_NUMBER: _ClassVar[int]
     Q_DTYPE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -292,6 +306,7 @@ class CallShape(_message.Message):
     SINKS_FIELD_NUMBER: _ClassVar[int]
     SOFTCAP_FIELD_NUMBER: _ClassVar[int]
     ALIBI_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
     heads: int
     q_dtype: Dtype
     tokens_dtype: Dtype
@@ -300,7 +315,8 @@ class CallShape(_message.Message):
     sinks: bool
     softcap: bool
     alibi: bool
-    def __init__(self, heads: _Optional[int] = ..., q_dtype: _Optional[_Union[Dtype, str]] = ..., tokens_dtype: _Optional[_Union[Dtype, str]] = ..., weights_dtype: _Optional[_Union[Dtype, str]] = ..., q_scales: bool = ..., sinks: bool = ..., softcap: bool = ..., alibi: bool = ...) -> None: ...
+    backend: Backend
+    def __init__(self, heads: _Optional[int] = ..., q_dtype: _Optional[_Union[Dtype, str]] = ..., tokens_dtype: _Optional[_Union[Dtype, str]] = ..., weights_dtype: _Optional[_Union[Dtype, str]] = ..., q_scales: bool = ..., sinks: bool = ..., softcap: bool = ..., alibi: bool = ..., backend: _Optional[_Union[Backend, str]] = ...) -> None: ...
 
 class CreateCacheRequest(_message.Message):
     __slots__ = ("name", "spec", "layers", "num_blocks", "warm")
@@ -391,18 +407,20 @@ class Timings(_message.Message):
     def __init__(self, validate: _Optional[float] = ..., queue: _Optional[float] = ..., copy_in: _Optional[float] = ..., kernel: _Optional[float] = ..., copy_out: _Optional[float] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("cache", "tokens", "k_descale", "v_descale", "fence")
+    __slots__ = ("cache", "tokens", "k_descale", "v_descale", "fence", "backend")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     K_DESCALE_FIELD_NUMBER: _ClassVar[int]
     V_DESCALE_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
     cache: CacheLayer
     tokens: NewTokens
     k_descale: float
     v_descale: float
     fence: Fence
-    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., tokens: _Optional[_Union[NewTokens, _Mapping]] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
+    backend: Backend
+    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., tokens: _Optional[_Union[NewTokens, _Mapping]] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., backend: _Optional[_Union[Backend, str]] = ...) -> None: ...
 
 class WriteResponse(_message.Message):
     __slots__ = ("timings",)

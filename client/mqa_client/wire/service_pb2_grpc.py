@@ -34,6 +34,7 @@ class MqaServiceStub(object):
     NOT_FOUND            no cache has that name
     ALREADY_EXISTS       a cache has that name
     FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
+    UNIMPLEMENTED        the forced back end, or every one, has failed its check on this device
     A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
     landed, and is safe to repeat.
     """
@@ -130,6 +131,7 @@ class MqaServiceServicer(object):
     NOT_FOUND            no cache has that name
     ALREADY_EXISTS       a cache has that name
     FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
+    UNIMPLEMENTED        the forced back end, or every one, has failed its check on this device
     A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
     landed, and is safe to repeat.
     """
@@ -149,7 +151,7 @@ class MqaServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def WarmCache(self, request, context):
-        """Compiles the kernels that calls of some shapes will need. Changes nothing in the cache.
+        """Compiles and checks the kernels that calls of some shapes will need. Changes nothing in the cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -335,6 +337,7 @@ class MqaService(object):
     NOT_FOUND            no cache has that name
     ALREADY_EXISTS       a cache has that name
     FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
+    UNIMPLEMENTED        the forced back end, or every one, has failed its check on this device
     A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
     landed, and is safe to repeat.
     """
