@@ -1,4 +1,4 @@
-"""Kernel tests run on each `target`: the CPU back end, Triton's interpreter, and a GPU."""
+"""Kernel tests run on each `target`: the CPU back end, Triton's interpreter, and a GPU's two."""
 
 import os
 from contextlib import ExitStack
@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from mqa_client import Client
+from mqa_kernels import Device
 from mqa_server import Config, Server
 
 # Triton reads this when it is imported, so a process interprets or compiles, never both.
@@ -44,15 +45,23 @@ class Target:
         return 1e-5 if self.device == "cpu" else 1e-3
 
 
+def skip_without(backend):
+    if backend not in Device.of("cuda").backends:
+        pytest.skip(f"this GPU has no {backend} back end")
+
+
 @pytest.fixture(
     scope="session",
     params=[
         pytest.param(Target("cpu", "torch"), id="cpu"),
         pytest.param(Target("cpu", "triton"), id="interpreter", marks=pytest.mark.interpreter),
         pytest.param(Target("cuda", "triton"), id="gpu", marks=pytest.mark.gpu),
+        pytest.param(Target("cuda", "gluon"), id="gluon", marks=pytest.mark.gpu),
     ],
 )
 def target(request):
+    if request.param.backend == "gluon" and torch.cuda.is_available():
+        skip_without(request.param.backend)
     return request.param
 
 

@@ -26,7 +26,11 @@ def _serves(backend: Backend, device: Device, layout: IndexLayout | KVLayout) ->
         return (
             isinstance(layout, IndexLayout)
             and layout.element == device.native_fp8
+            and not layout.shuffled
             and layout.head_dim == 128
             and layout.block_size % 64 == 0
         )
+    if backend == "gluon" and isinstance(layout, IndexLayout) and layout.fp4:
+        # MI300X has no FP4 units. The H100 dequantises, so that the kernel can be checked on it.
+        return device.arch != "gfx942"
     return True

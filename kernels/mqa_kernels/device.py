@@ -40,6 +40,11 @@ class Device:
         return self.arch.startswith("gfx")
 
     @property
+    def lanes(self) -> int:
+        """Threads in a warp, or wave. AMD's gfx9 family has 64, and its later ones 32."""
+        return 64 if self.arch.startswith("gfx9") else 32
+
+    @property
     def native_fp8(self) -> SmallFloat | None:
         """The FP8 flavour that the matrix units read. Kernels decode any other themselves."""
         if self.arch == "gfx942":
@@ -56,6 +61,8 @@ class Device:
     @property
     def backends(self) -> tuple[Backend, ...]:
         """The back ends that run here, the default first."""
+        if self.arch == "gfx1250" and triton_version() < (3, 9):
+            return ("torch",)  # Triton's kernels would get no WMMA, and Gluon's would not link.
         if self.arch == "sm_90":
             return ("triton", "gluon_hopper", "gluon", "torch")
         if self.arch != "cpu":
@@ -80,6 +87,12 @@ class Device:
             sent[start : start + array.size].view(array.shape)
             for start, array in zip(starts, arrays, strict=True)
         ]
+
+
+def triton_version() -> tuple[int, ...]:
+    import triton  # Late, because only Linux has it. ROCm's build has another package name.
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 @cache

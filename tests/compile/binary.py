@@ -10,7 +10,9 @@ from pathlib import Path
 import triton
 
 # Queries are loaded too, so a load counts only if the debug information traces it to such a line.
-_READS_CACHE = re.compile(r"tl\.load\((values|base|cache\.k|cache\.v) \+")
+_READS_CACHE = re.compile(
+    r"tl\.load\((values|base|cache\.k|cache\.v) \+|ARCH\.load\(|gl\.load\(pointer|gl\.load\(start|copy_async\("
+)
 _LOAD = re.compile(r"(global|buffer|flat)_load_|ld\.global|cp\.async\.c[ag]")
 _AMD_BYTES = {"dwordx4": 16, "b128": 16, "dwordx2": 8, "b64": 8, "dword": 4, "b32": 4}
 
@@ -89,12 +91,19 @@ def _cache_loads(assembly):
         number: str(Path(*re.findall(r'"(.*?)"', names)))
         for number, names in re.findall(r"\.file\s+(\d+)\s+(.*)", assembly)
     }
+    # Within inline assembly, later lines of it count as later lines of the source.
+    assembly = re.sub(r"(?s)// begin inline asm.*?// end inline asm", _first_place_only, assembly)
     source = ""
     for line in assembly.splitlines():
         if place := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):
             source = linecache.getline(files[place[1]], int(place[2]))
         elif _LOAD.search(line) and _READS_CACHE.search(source):
             yield line
+
+
+def _first_place_only(match):
+    head, place, rest = match[0].partition(".loc")
+    return head + place + rest.replace(".loc", "")
 
 
 def _amd_load_bytes(instruction):

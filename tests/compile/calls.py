@@ -32,10 +32,11 @@ class _IndexCall:
     block_size: int = 64
     shuffled: bool = False
     huge: bool = False
+    head_dim: int = 128
 
     def cache(self):
         layout = mqa.IndexLayout(
-            format=_element(self.element).name, block_size=self.block_size, shuffled=self.shuffled
+            format=_element(self.element).name, head_dim=self.head_dim, block_size=self.block_size, shuffled=self.shuffled
         )
         return mqa.IndexCache.from_blocks(layout, _pool(layout, self.huge))
 
@@ -43,6 +44,7 @@ class _IndexCall:
 @dataclass(frozen=True)
 class Logits(_IndexCall):
     heads: int = 64
+    backend: str = "triton"
     launches: ClassVar = ("narrow", "wide")
 
     @property
@@ -59,7 +61,7 @@ class Logits(_IndexCall):
         layout, weights = cache.layout, torch.empty(1, self.heads)
         q = torch.empty(1, self.heads, layout.key_bytes, dtype=layout.element.dtype)
         scales = torch.empty(1, self.heads, layout.scales_per_key, dtype=layout.scale_dtype)
-        plan = mqa.plan_logits(cache, ROWS, heads=self.heads)
+        plan = mqa.plan_logits(cache, ROWS, heads=self.heads, backend=self.backend)
         mqa.mqa_logits(q, weights, cache, plan, q_scales=scales.squeeze(2))
 
 
@@ -112,6 +114,7 @@ class Attend(_KVCall):
     kernel: str = "unified"
     sinks: bool = False
     softcap_and_alibi: bool = False
+    backend: str = "triton"
     launches: ClassVar = ("narrow", "wide", "merge")
     load_bytes: ClassVar = 16
 
@@ -126,7 +129,9 @@ class Attend(_KVCall):
             softcap=30.0 if self.softcap_and_alibi else 0.0,
             alibi_slopes=per_head if self.softcap_and_alibi else None,
         )
-        plan = mqa.plan_attention(cache, ROWS, heads=self.heads, kernel=self.kernel)
+        plan = mqa.plan_attention(
+            cache, ROWS, heads=self.heads, kernel=self.kernel, backend=self.backend
+        )
         q = torch.empty(1, self.heads, self.head_dim, dtype=torch.bfloat16)
         mqa.attend(q, cache, plan, scoring)
 

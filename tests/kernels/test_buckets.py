@@ -22,7 +22,7 @@ def standing_in(make_plan, tables, captured_lens, lens):
 
 @pytest.fixture
 def triton_target(target):
-    if target.backend != "triton":
+    if target.backend == "torch":
         pytest.skip("only kernels read a plan's arrays alone")
     return target
 

@@ -3,12 +3,18 @@
 import pytest
 import torch
 
-from mqa_kernels import IndexLayout, KVLayout
-from tests.conftest import Target
+from mqa_kernels import IndexLayout, KVLayout, Rows, mqa_logits, plan_logits
+from tests.conftest import Target, skip_without
 from tests.kernels import test_attention, test_logits
-from tests.support import FN
+from tests.support import FN, FNUZ, random_index_cache
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("target", [Target("cuda", "triton")])]
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=["triton", "gluon"])
+def target(request):
+    skip_without(request.param)
+    return Target("cuda", request.param)
 
 
 @pytest.mark.parametrize("head_dim", [32, 64, 128, 256])
@@ -28,8 +34,35 @@ def test_attention_shapes(target, head_dim, dtype, order, block_size, group):
 @pytest.mark.parametrize("head_dim", [32, 64, 128])
 @pytest.mark.parametrize("format", ["fp8_e4m3fn", "fp8_e4m3fnuz"])
 @pytest.mark.parametrize("shuffled", [False, True])
-@pytest.mark.parametrize(("block_size", "heads"), [(16, 32), (64, 8), (64, 128)])
+@pytest.mark.parametrize(("block_size", "heads"), [(16, 32), (64, 20), (64, 128)])
 def test_logits_shapes(target, head_dim, format, shuffled, block_size, heads):
     layout = IndexLayout(format=format, head_dim=head_dim, block_size=block_size, shuffled=shuffled)
     for next_n in (1, 2, 13, 14):
         test_logits.check_against_reference(target, layout, [17, 443], heads, next_n, split_kv=1)
+
+
+@pytest.mark.parametrize(
+    ("block_size", "heads", "dtype"),
+    [
+        (64, 64, FN),
+        (128, 40, FN),
+        (256, 64, torch.bfloat16),
+        (64, 32, FN),
+        (64, 128, FN),
+        (64, 64, FNUZ),
+    ],
+)
+def test_hopper_prefill_is_the_same_as_triton_bit_for_bit(block_size, heads, dtype):
+    skip_without("gluon_hopper")
+    lens, new = [1500, 64, 0, 443], [203, 5, 0, 1]
+    layout = IndexLayout(block_size=block_size)
+    cache, tables = random_index_cache(layout, lens, "cuda")
+    causal = Rows.prefill(tables, lens, torch.tensor([0, *new]).cumsum(0))
+    q = torch.randn(len(causal), heads, 128, device="cuda").to(dtype)
+    weights = torch.randn(len(causal), heads, device="cuda")
+    for rows in (causal, causal.windowed(300)):
+        expected = mqa_logits(q, weights, cache, plan_logits(cache, rows, heads=heads))
+        for split_kv in (1, 3, 100):
+            plan = plan_logits(cache, rows, heads=heads, split_kv=split_kv, backend="gluon_hopper")
+            assert plan.wide
+            assert torch.equal(mqa_logits(q, weights, cache, plan), expected)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mqa_kernels.attention.cache import KVCache
 from mqa_kernels.attention.settings import AttentionSettings, TileSettings, attention_settings
+from mqa_kernels.backends import choose_backend
 from mqa_kernels.checks import Indices, check_choice, check_int, check_range
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
@@ -144,12 +145,12 @@ def plan_attention(
             f"causal rows, with at most {MAX_GROUP} query vectors to a KV head"
         )
     device = device or cache.device
-    settings = settings or attention_settings(device, layout)
+    backend = choose_backend(device, layout, backend)
+    settings = settings or attention_settings(device, layout, backend)
     # A program holds all the query heads of a KV head.
     least = 1 << (heads // kv_heads - 1).bit_length()
-    wide = replace(settings.wide, queries=max(settings.wide.queries, least))
-    narrow = replace(settings.narrow, queries=max(settings.narrow.queries, least))
-    if least > 32:  # Too many for the narrow settings' registers.
+    narrow, wide = settings.narrow.holding(least), settings.wide.holding(least)
+    if least > 32 and not narrow.gluon:  # Too many for the narrow settings' registers.
         narrow = replace(wide, queries=least)
 
     batch = len(rows.block_tables)
@@ -158,9 +159,8 @@ def plan_attention(
     if kernel == "unified":
         launches = divider.unified(narrow, wide)
     else:
-        launches = divider.paged_decode(
-            batch, narrow, replace(wide, queries=max(wide.queries, MAX_GROUP))
-        )
+        many = (narrow if narrow.gluon else wide).holding(MAX_GROUP)
+        launches = divider.paged_decode(batch, narrow, many)
     merges = divider.merges()
     return AttentionPlan(
         rows=rows,
@@ -169,7 +169,7 @@ def plan_attention(
         layout=layout,
         num_blocks=cache.num_blocks,
         device=device,
-        backend=device.backend(backend),
+        backend=backend,
         kernel=kernel,
         schedule="legacy" if split_kv else "balanced",
         split_kv=int(split_kv or divider.parts.max(initial=1)),

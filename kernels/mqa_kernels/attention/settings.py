@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from mqa_kernels.device import Device
+from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.kv_layout import KVLayout
 from mqa_kernels.launch import LaunchSettings
 
@@ -17,6 +17,19 @@ class TileSettings(LaunchSettings):
     """Compute the transposed products, which waste nothing on padding when queries are few."""
     programs_per_unit: int = 2
     overhead_tiles: int = 4
+    gluon: bool = False
+
+    def holding(self, queries: int) -> "TileSettings":
+        """With room for at least this many queries. In Gluon more queries take more warps."""
+        factor = max(1, queries // self.queries)
+        if not self.gluon:
+            return replace(self, queries=self.queries * factor)
+        return replace(
+            self,
+            queries=self.queries * factor,
+            num_warps=self.num_warps * factor,
+            programs_per_unit=max(1, self.programs_per_unit // factor),
+        )
 
 
 @dataclass(frozen=True)
@@ -27,8 +40,22 @@ class AttentionSettings:
     """For longer runs of rows, as in prefill."""
 
 
-def attention_settings(device: Device, layout: KVLayout) -> AttentionSettings:
-    return _amd(device, layout) if device.is_amd else _nvidia(device, layout)
+def attention_settings(device: Device, layout: KVLayout, backend: Backend) -> AttentionSettings:
+    settings = _amd(device, layout) if device.is_amd else _nvidia(device, layout)
+    return replace(settings, narrow=_gluon(device, layout)) if backend == "gluon" else settings
+
+
+def _gluon(device: Device, layout: KVLayout) -> TileSettings:
+    """A tile is as small as 16-byte loads allow, and one warp takes it whole if it can."""
+    warps = max(1, layout.head_dim // (2 * device.lanes))
+    return TileSettings(
+        gluon=True,
+        queries=16,
+        tile=4 * layout.pack,
+        num_warps=warps,
+        programs_per_unit=8 // warps,
+        compiler_options=(("waves_per_eu", 2),) if device.is_amd else (),
+    )
 
 
 def _nvidia(device: Device, layout: KVLayout) -> AttentionSettings:

@@ -1,7 +1,7 @@
-"""Launches the attention kernels. Arguments arrive checked and contiguous."""
+"""Launches the attention kernels, Triton's or Gluon's. Arguments arrive checked and contiguous."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from mqa_kernels.attention.cache import KVCache
+from mqa_kernels.attention.device_code import piece
 from mqa_kernels.attention.device_code.merge import merge_kernel
 from mqa_kernels.attention.device_code.paged_decode import paged_decode_kernel
 from mqa_kernels.attention.device_code.unified import unified_kernel
@@ -16,6 +17,7 @@ from mqa_kernels.attention.device_code.write import write_kernel
 from mqa_kernels.attention.plan import AttentionPlan
 from mqa_kernels.attention.scoring import Scoring
 from mqa_kernels.device import Device
+from mqa_kernels.device_code.jit import in_gluon
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.launch import LaunchSettings, launch
 from mqa_kernels.runs import Pause, in_runs
@@ -76,6 +78,8 @@ class AttentionConfig(Strides):
     query_fp8: SmallFloat | None
     decode_fp8: bool
     """The cache holds an FP8 flavour that the device cannot convert."""
+    layouts: object = None
+    """Gluon's."""
 
 
 @dataclass(frozen=True)
@@ -134,9 +138,17 @@ def attend(
         if plan.kernel == "paged_decode":
             batch = max(1, len(items))
             kernel, work = paged_decode_kernel, [*work, len(q) // batch, share.pieces // batch]
+        body = piece.attend_piece
+        if settings.gluon:
+            # Imported late, so that the Triton kernels do not depend on Gluon's changing names.
+            from mqa_kernels.attention.device_code.gluon_piece import attend_piece as body
+            from mqa_kernels.attention.gluon_layouts import attention_layouts
+
+            kernel = in_gluon(kernel)
+            config = replace(config, layouts=attention_layouts(device.arch, layout, settings))
         for run in in_runs(items, cuts, pause) if pause and cuts else (items,):
             grid = (share.pieces if run is items else len(run)) * layout.kv_heads
-            launch(kernel, grid, device, settings, *tensors, run, *work, layout, config)
+            launch(kernel, grid, device, settings, *tensors, run, *work, body, layout, config)
     merge_settings = LaunchSettings(num_warps=max(2, layout.head_dim // 64))
     launch(
         merge_kernel, len(merges) * plan.heads, device, merge_settings,

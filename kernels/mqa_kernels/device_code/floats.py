@@ -68,11 +68,16 @@ def fp4_to_float(words: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) ->
     ).reshape(N, 4, 4, 4)
     tiny = _as_bfloat16(tl.join(pairs, pairs >> 16), DTYPE)
     rebias = _as_bfloat16(tl.full([1], (127 + 126) << 7, tl.int32), DTYPE)
-    scales = tl.where(exponents == 255, 0x7FC0, tl.maximum(exponents.to(tl.int32) << 7, 0x40))
     # Indexing with None here, unlike a reshape, would send the result through shared memory.
-    values = tiny * rebias * _as_bfloat16(scales, DTYPE).reshape(N, 4, exponents.shape[2], 1, 1)
+    values = tiny * rebias * e8m0_to_float(exponents, DTYPE).reshape(N, 4, exponents.shape[2], 1, 1)
     # From key, group, word, code, half.
     return values.permute(0, 2, 3, 1, 4).reshape(N, 128)
+
+
+@triton.jit
+def e8m0_to_float(exponents: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    bits = tl.where(exponents == 255, 0x7FC0, tl.maximum(exponents.to(tl.int32) << 7, 0x40))
+    return _as_bfloat16(bits, DTYPE)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
-"""Two variants of `triton.jit`."""
+"""Variants of `triton.jit`."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import triton
@@ -19,6 +20,14 @@ def kernel(function: Callable[..., None], unaligned: Sequence[str] = ()) -> Any:
         do_not_specialize=[name for name, kind in kinds if kind is tl.int32 or kind is tl.int64],
         do_not_specialize_on_alignment=unaligned,
     )
+
+
+@cache
+def in_gluon(entry: Any) -> Any:
+    """The same entry point, compiled as Gluon. It may compute only with scalars itself."""
+    from triton.experimental import gluon
+
+    return gluon.jit(entry.fn, do_not_specialize=entry.do_not_specialize)
 
 
 def index_map(function: Callable[..., Any]) -> Any:

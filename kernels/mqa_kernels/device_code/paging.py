@@ -26,9 +26,9 @@ def load_strips(
 ) -> tl.tensor:
     """Loads a tile `[rows, columns]` that memory holds as `[columns / STRIP, rows, STRIP]`.
 
-    Loaded as it stands, neighbouring threads would split every 32-byte sector, at 0.6 of the
-    bandwidth. So it is loaded in memory's order; the compiler folds the reordering into the read
-    from shared memory. A strip is made of packs, each at a multiple of `PACK`.
+    Loaded as it stands, neighbouring threads would split every 32-byte sector. So it is loaded in
+    memory's order; the compiler folds the reordering into the read from shared memory. A
+    strip is made of packs, each at a multiple of `PACK`.
     """
     ROWS: tl.constexpr = offsets.shape[0]
     STRIPS: tl.constexpr = offsets.shape[1] // STRIP

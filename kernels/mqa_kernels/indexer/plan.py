@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mqa_kernels.backends import choose_backend
 from mqa_kernels.checks import Indices, check_int
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
@@ -92,7 +93,8 @@ def plan_logits(
     """
     check_split(split_kv, schedule)
     device = device or cache.device
-    settings = settings or indexer_settings(device, cache.layout)
+    backend = choose_backend(device, cache.layout, backend)
+    settings = settings or indexer_settings(device, cache.layout, backend)
     rows = rows.checked(cache.layout.block_size, cache.num_blocks)
     width = check_int("width", rows.longest if width is None else width, rows.longest, MAX_CONTEXT)
     return plan_checked_rows(
@@ -102,7 +104,7 @@ def plan_logits(
         width,
         split_kv,
         schedule or "legacy",
-        device.backend(backend),
+        backend,
         device,
         settings,
     )

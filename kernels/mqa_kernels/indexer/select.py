@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from mqa_kernels.backends import choose_backend
 from mqa_kernels.checks import check_int
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
@@ -67,8 +68,8 @@ def plan_select(
     check_split(split_kv, schedule)
     schedule = schedule or ("legacy" if split_kv else "balanced")
     device = device or cache.device
-    backend = device.backend(backend)
-    settings = settings or indexer_settings(device, cache.layout)
+    backend = choose_backend(device, cache.layout, backend)
+    settings = settings or indexer_settings(device, cache.layout, backend)
     block_size = cache.layout.block_size
     rows = rows.checked(block_size, cache.num_blocks)
 

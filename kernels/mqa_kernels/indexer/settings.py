@@ -1,10 +1,14 @@
 """Launch settings of the indexer's kernels, by architecture."""
 
 from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
-from mqa_kernels.device import Device
+from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.launch import LaunchSettings
+
+Path: TypeAlias = Literal["fp8", "fp8_half", "fp4", "fp4_float"]
+"""How keys and queries are multiplied: see `device_code.operands`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,9 +18,13 @@ class LogitsSettings(LaunchSettings):
     product_heads: int = 0
     """Query heads, over all rows, that fit one matrix product. It holds one row at the least."""
     products: int = 1
-    """Products, 1 or 2, that share a tile of keys."""
+    """Products, up to 2 in Triton and 4 in Gluon, that share a tile of keys."""
     programs_per_unit: int = 2
     overhead_tiles: int = 4
+    body: Backend = "triton"
+    run: tuple[int, bool] = (2, False)
+    heads_per_warp: int = 128
+    """In Gluon, where a warp keeps its queries in registers."""
 
     def rows_per_product(self, heads: int) -> int:
         return next((rows for rows in (4, 2) if rows * heads <= self.product_heads), 1)
@@ -48,7 +56,42 @@ class IndexerSettings:
     top_k: TopKSettings = TopKSettings(num_warps=16)
 
 
-def indexer_settings(device: Device, layout: IndexLayout | None = None) -> IndexerSettings:
+_HOPPER = LogitsSettings(
+    body="gluon_hopper",
+    product_heads=128,
+    num_stages=2,
+    programs_per_unit=4,
+    compiler_options=(("maxnreg", 128),),
+)
+
+
+def indexer_settings(
+    device: Device, layout: IndexLayout | None = None, backend: Backend = "triton"
+) -> IndexerSettings:
+    settings = _triton(device, layout)
+    if backend == "gluon_hopper":
+        return replace(settings, wide=_HOPPER)
+    if backend == "gluon":
+        logits = _gluon(device, layout)
+        return replace(settings, narrow=logits, wide=logits)
+    return settings
+
+
+def _gluon(device: Device, layout: IndexLayout | None) -> LogitsSettings:
+    """Each row's queries stay in registers, which decides how many rows can share their keys."""
+    decoded = layout is not None and not layout.fp4 and layout.element != device.native_fp8
+    if not device.is_amd:
+        return LogitsSettings(body="gluon", heads_per_warp=32)
+    return LogitsSettings(
+        body="gluon",
+        num_warps=2 if device.lanes == 64 else 4,
+        products=1 if decoded else 2,
+        programs_per_unit=4 if device.lanes == 64 else 2,
+        compiler_options=(("waves_per_eu", 2),),
+    )
+
+
+def _triton(device: Device, layout: IndexLayout | None) -> IndexerSettings:
     if device.arch == "sm_90":
         narrow = LogitsSettings(num_stages=5, products=2, programs_per_unit=4)
         wide = replace(

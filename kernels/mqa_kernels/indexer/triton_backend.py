@@ -1,25 +1,25 @@
-"""Launches the indexer's Triton kernels. Arguments arrive checked and contiguous."""
+"""Launches the indexer's kernels, Triton's or Gluon's. Arguments arrive checked and contiguous."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from mqa_kernels.device import Device
+from mqa_kernels.device_code.jit import in_gluon
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.indexer.cache import IndexCache
-from mqa_kernels.indexer.device_code.logits import logits_kernel
+from mqa_kernels.indexer.device_code.logits import logits_kernel, score_group
 from mqa_kernels.indexer.device_code.top_k import top_k_kernel
 from mqa_kernels.indexer.device_code.write import write_kernel
 from mqa_kernels.indexer.plan import LogitsPlan
+from mqa_kernels.indexer.settings import LogitsSettings, Path
 from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan, empty_selection
 from mqa_kernels.launch import LaunchSettings, launch
 from mqa_kernels.runs import Pause, in_runs
-
-Path: TypeAlias = Literal["fp8", "fp8_half", "fp4", "fp4_float"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class LogitsConfig:
     max_rows: int
     rows_per_product: int
     stages: int
+    min_rows: int = 1
+    layouts: object = None
+    """Gluon's."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +77,8 @@ def logits(
     query_element = FP8_BY_DTYPE.get(q.dtype, layout.element)
     path: Path
     if layout.fp4:
-        path, operand = (
-            ("fp4", torch.uint8) if device.has_scaled_dot else ("fp4_float", torch.int32)
-        )
+        path = "fp4" if device.has_scaled_dot else "fp4_float"
+        operand = torch.uint8 if device.has_scaled_dot or plan.backend == "gluon" else torch.int32
     elif query_element == layout.element == device.native_fp8:
         path, operand = "fp8", q.dtype
     else:
@@ -84,6 +86,8 @@ def logits(
     values = cache.values.view(operand)
     scales = cache.scales
     padded_bytes = 64 if layout.fp4 else triton.next_power_of_2(layout.key_bytes)
+    if plan.backend == "gluon" and path == "fp8" and device.has_scaled_dot:
+        padded_bytes = 128  # The scaled instructions take no less.
     tables, items, bounds = plan.uploaded
 
     for wide, settings in enumerate((plan.settings.narrow, plan.settings.wide)):
@@ -104,13 +108,41 @@ def logits(
             rows_per_product=settings.rows_per_product(plan.heads),
             stages=settings.num_stages,
         )
+        kernel, body, config, keys = _in_language(settings, device, config, values)
         chosen = wide == plan.wide
         for run in in_runs(items, plan.cuts, pause) if chosen and pause and plan.cuts else (items,):
             launch(
-                logits_kernel, len(run) if chosen else 0, device, settings,
-                out, out.stride(0), q.view(operand), q_scales, weights, values, scales,
-                run, tables, tables.shape[1], bounds, layout, config,
+                kernel, len(run) if chosen else 0, device, settings,
+                out, out.stride(0), q.view(operand), q_scales, weights, keys, scales,
+                run, tables, tables.shape[1], bounds, body, layout, config,
             )  # fmt: skip
+
+
+def _in_language(
+    settings: LogitsSettings, device: Device, config: LogitsConfig, values: torch.Tensor
+) -> tuple[Any, Any, LogitsConfig, Any]:
+    """The entry point, its body, its configuration and its way to the keys."""
+    # Gluon is imported late, so that the Triton kernels do not depend on its changing names.
+    if settings.body == "gluon":
+        from mqa_kernels.indexer.device_code import gluon_logits
+        from mqa_kernels.indexer.gluon_layouts import logits_layouts
+
+        shape = (config.path, config.padded_heads, config.padded_width)
+        config = replace(config, layouts=logits_layouts(device.arch, *shape, settings))
+        return in_gluon(logits_kernel), gluon_logits.score_group, config, values
+    if settings.body == "gluon_hopper" and _suits_hopper(config, values):
+        from mqa_kernels.indexer.device_code import hopper_logits
+        from mqa_kernels.indexer.gluon_layouts import key_lines
+
+        config = replace(config, min_rows=config.max_rows, layouts=settings.run)
+        return in_gluon(logits_kernel), hopper_logits.score_group, config, key_lines(values)
+    return logits_kernel, score_group, config, values
+
+
+def _suits_hopper(config: LogitsConfig, values: torch.Tensor) -> bool:
+    """Otherwise Triton's kernel gives the same bits."""
+    is_aligned = values.stride(0) % 128 == 0 and values.data_ptr() % 16 == 0
+    return config.path == "fp8" and 32 < config.heads <= 64 and is_aligned
 
 
 def write(

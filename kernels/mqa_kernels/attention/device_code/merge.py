@@ -36,4 +36,5 @@ def merge_kernel(
         peak, total = new_peak, total * decay + tl.sum(shares)
 
     output, log_total = normalize(weighted, peak, total)
-    store_result(result, row.to(tl.int64) * HEADS + head, head, head < HEADS, output, log_total)
+    vector = row.to(tl.int64) * HEADS + head
+    store_result(result, vector, head, head < HEADS, dim, output, log_total)

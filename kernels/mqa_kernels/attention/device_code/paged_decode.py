@@ -2,7 +2,6 @@
 
 import triton.language as tl
 
-from mqa_kernels.attention.device_code.piece import attend_piece
 from mqa_kernels.device_code.jit import kernel
 
 
@@ -19,6 +18,7 @@ def paged_decode_kernel(
     window: tl.int32,
     next_n: tl.int32,
     parts: tl.int32,
+    BODY: tl.constexpr,  # An `attend_piece`, in the language of this launch.
     LAYOUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
@@ -37,4 +37,4 @@ def paged_decode_kernel(
     first_row = sequence * next_n
     rows = (first_row, next_n, first_new + 1, first_new, window)
     piece = (table, kv_head, first_tile, stop_tile, first_row * parts + part, parts)
-    attend_piece(q, cache, scoring, result, partials, rows, piece, LAYOUT, CONFIG)
+    BODY(q, cache, scoring, result, partials, rows, piece, LAYOUT, CONFIG)

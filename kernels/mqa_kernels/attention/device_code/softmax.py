@@ -31,6 +31,7 @@ def store_result(
     vector: tl.tensor,
     head: tl.tensor,
     live: tl.tensor,
+    dim: tl.tensor,
     output: tl.tensor,
     log_total: tl.tensor,
 ) -> None:
@@ -40,7 +41,6 @@ def store_result(
         peak = tl.maximum(tl.maximum(log_total, sink), NO_PEAK)
         share = tl.exp2(log_total - peak)
         output, log_total = normalize(output * share[:, None], peak, share + tl.exp2(sink - peak))
-    dim = tl.arange(0, output.shape[1])[None, :]
     pointers = result.output + vector[:, None] * output.shape[1] + dim
     tl.store(pointers, output * result.value_scale, live[:, None])
     tl.store(result.lse + vector, log_total * LN_2, live)

@@ -2,7 +2,6 @@
 
 import triton.language as tl
 
-from mqa_kernels.attention.device_code.piece import attend_piece
 from mqa_kernels.device_code.jit import kernel
 
 
@@ -17,6 +16,7 @@ def unified_kernel(
     tables: tl.tensor,  # int32 [sequences, table_width]
     table_width: tl.int64,
     window: tl.int32,
+    BODY: tl.constexpr,  # An `attend_piece`, in the language of this launch.
     LAYOUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
@@ -30,4 +30,4 @@ def unified_kernel(
 
     rows = (first_row, row_count, first_end, first_new, window)
     piece = (tables + sequence * table_width, kv_head, first_tile, stop_tile, first_partial, parts)
-    attend_piece(q, cache, scoring, result, partials, rows, piece, LAYOUT, CONFIG)
+    BODY(q, cache, scoring, result, partials, rows, piece, LAYOUT, CONFIG)

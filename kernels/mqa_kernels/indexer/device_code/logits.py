@@ -25,6 +25,7 @@ def logits_kernel(
     tables: tl.tensor,  # int32 [sequences, table_width]
     table_width: tl.int64,
     bounds: tl.tensor,  # int32 [rows, 2]
+    BODY: tl.constexpr,  # A `score_group`, in the language of this launch.
     LAYOUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
@@ -35,16 +36,18 @@ def logits_kernel(
     tensors = (logits, logits_stride, q, weights, values, scales, bounds)
 
     # One loop for each size of group, in one binary: no batch causes a compile.
-    if CONFIG.max_rows >= 4 and row_count > 2:
-        _score_group(work, tensors, q_scales, 4, LAYOUT, CONFIG)
+    if CONFIG.min_rows == CONFIG.max_rows:
+        BODY(work, tensors, q_scales, CONFIG.max_rows, LAYOUT, CONFIG)
+    elif CONFIG.max_rows >= 4 and row_count > 2:
+        BODY(work, tensors, q_scales, 4, LAYOUT, CONFIG)
     elif CONFIG.max_rows >= 2 and row_count > 1:
-        _score_group(work, tensors, q_scales, 2, LAYOUT, CONFIG)
+        BODY(work, tensors, q_scales, 2, LAYOUT, CONFIG)
     else:
-        _score_group(work, tensors, q_scales, 1, LAYOUT, CONFIG)
+        BODY(work, tensors, q_scales, 1, LAYOUT, CONFIG)
 
 
 @triton.jit
-def _score_group(
+def score_group(
     work: tl.tuple,
     tensors: tl.tuple,
     q_scales: tl.tensor,
@@ -91,6 +94,11 @@ def _score(
         dots = tl.dot_scaled(keys, key_scales, "e2m1", operand, exponents, "e2m1")
     else:
         dots = tl.dot(keys, operand)
-    # x + |x| is 2·relu(x). It issues faster than max, and unlike max it keeps a NaN.
-    terms = (dots + tl.abs(dots)) * head_weights[None, :]
+    terms = weigh_heads(dots, head_weights)
     return tl.sum(terms.reshape(terms.shape[0], terms.shape[1] // HEADS, HEADS), axis=2)
+
+
+@triton.jit
+def weigh_heads(dots: tl.tensor, head_weights: tl.tensor) -> tl.tensor:
+    # x + |x| is 2·relu(x). It issues faster than max, and unlike max it keeps a NaN.
+    return (dots + tl.abs(dots)) * head_weights[None, :]

@@ -32,27 +32,71 @@ def load_queries(
     CONFIG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Queries `[width, ROWS * heads]`, their FP4 scales and their weights, padded with zeros."""
-    index, column = (
-        tl.arange(0, ROWS * CONFIG.padded_heads),
-        tl.arange(0, CONFIG.padded_width)[None, :],
-    )
-    row, head = index // CONFIG.padded_heads, index % CONFIG.padded_heads
-    is_head = (row < row_count) & (head < CONFIG.heads)
-    vector = (first_row + row) * CONFIG.heads + head
-    mask = is_head[:, None] & (column < CONFIG.width)
-    query = tl.load(q + vector[:, None] * CONFIG.width + column, mask, other=0.0)
-    head_weights = tl.load(weights + vector, is_head, other=0.0).to(tl.float32)
-    exponents = head  # FP8 has none.
+    rows, index = (first_row, row_count), tl.arange(0, ROWS * CONFIG.padded_heads)
+    query = load_codes(q, rows, index[:, None], tl.arange(0, CONFIG.padded_width)[None, :], CONFIG)
+    head_weights = load_weights(weights, q_scales, rows, index, LAYOUT, CONFIG)
+    exponents = index  # FP8 has none.
     if LAYOUT.fp4:
         group = tl.arange(0, 4)[None, :]
-        mask = is_head[:, None] & (group < LAYOUT.head_dim // 32)
-        exponents = tl.load(q_scales + vector[:, None] * 4 + group, mask, other=127)
+        exponents = load_query_exponents(q_scales, rows, index[:, None], group, LAYOUT, CONFIG)
         if CONFIG.path == "fp4_float":
             exponents = exponents[:, :, None]
-    elif q_scales is not None:
-        head_weights *= tl.load(q_scales + vector, is_head, other=0.0)
     ELEMENT: tl.constexpr = CONFIG.query_element
     return _decode(query, exponents, ELEMENT, CONFIG).T, exponents, head_weights
+
+
+@triton.jit
+def load_codes(
+    q: tl.tensor, rows: tl.tuple, index: tl.tensor, column: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tensor:
+    vector, exists = _place(rows, index, CONFIG)
+    return tl.load(q + vector * CONFIG.width + column, exists & (column < CONFIG.width), other=0.0)
+
+
+@triton.jit
+def load_weights(
+    weights: tl.tensor,
+    q_scales: tl.tensor,
+    rows: tl.tuple,
+    index: tl.tensor,
+    LAYOUT: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:
+    """With any scales of FP8 queries folded in."""
+    vector, exists = _place(rows, index, CONFIG)
+    head_weights = tl.load(weights + vector, exists, other=0.0).to(tl.float32)
+    if not LAYOUT.fp4 and q_scales is not None:
+        head_weights *= tl.load(q_scales + vector, exists, other=0.0)
+    return head_weights
+
+
+@triton.jit
+def load_query_exponents(
+    q_scales: tl.tensor,
+    rows: tl.tuple,
+    index: tl.tensor,
+    group: tl.tensor,
+    LAYOUT: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:
+    vector, exists = _place(rows, index, CONFIG)
+    return tl.load(q_scales + vector * 4 + group, exists & (group * 32 < LAYOUT.head_dim), 127)
+
+
+@triton.jit
+def used_exponents(exponents: tl.tensor, group: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """A short key's spare scales may hold anything."""
+    if LAYOUT.head_dim < 128:
+        exponents = tl.where(group * 32 < LAYOUT.head_dim, exponents, 127).to(tl.uint8)
+    return exponents
+
+
+@triton.jit
+def _place(rows: tl.tuple, index: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """From a place among the padded heads of some rows to its vector, and whether that exists."""
+    first_row, row_count = rows
+    row, head = index // CONFIG.padded_heads, index % CONFIG.padded_heads
+    return (first_row + row) * CONFIG.heads + head, (row < row_count) & (head < CONFIG.heads)
 
 
 @triton.jit
@@ -108,9 +152,7 @@ def _load_exponents(
         copies = copies.reshape(4, 4, 16, 4)
         copies = (copies.permute(0, 3, 2, 1) if LAYOUT.shuffled else copies).reshape(4, 64, 4)
         exponents, group = copies.permute(1, 2, 0), group[:, :, None]
-    if LAYOUT.head_dim < 128:
-        exponents = tl.where(group * 32 < LAYOUT.head_dim, exponents, 127).to(tl.uint8)
-    return exponents
+    return used_exponents(exponents, group, LAYOUT)
 
 
 @triton.jit
