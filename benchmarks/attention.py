@@ -165,7 +165,7 @@ def compare(name: str, workload: Workload) -> dict[str, object]:
     batch = Batch(workload)
     shuffled, sinks = batch.cache("shuffled"), Scoring(sinks=batch.sinks)
     ours = {
-        "ours": batch.ours(shuffled),
+        "triton": batch.ours(shuffled),
         "with sinks": batch.ours(shuffled, sinks),
         "plain layout": batch.ours(batch.cache("plain")),
     }
@@ -176,6 +176,8 @@ def compare(name: str, workload: Workload) -> dict[str, object]:
         }
     else:
         ours["paged decode"] = batch.ours(shuffled, kernel="paged_decode")
+        ours["gluon"] = batch.ours(shuffled, backend="gluon")
+        ours["gluon, plain"] = batch.ours(batch.cache("plain"), backend="gluon")
         peers = {"FlashInfer": batch.flashinfer(), "XQA": batch.xqa()}
 
     expected = dict.fromkeys(ours | peers, batch.expected()) | {"with sinks": batch.expected(sinks)}
@@ -189,7 +191,7 @@ def compare(name: str, workload: Workload) -> dict[str, object]:
         for who, run in (ours | peers).items()
     }
     times = time_us(peers | ours)
-    ratio = max(times["ours"], times["with sinks"]) / min(times[peer] for peer in peers)
+    ratio = max(times["triton"], times["with sinks"]) / min(times[peer] for peer in peers)
     error = max(errors[who] for who in ours)
     return {
         "": name,

@@ -10,6 +10,8 @@ from benchmarks.index_workloads import HEADS, WORKLOADS, Batch, Workload
 from mqa_kernels import IndexLayout, plan_logits
 
 ERROR_LIMIT = 1e-3
+BACKENDS = ("gluon_hopper", "triton", "gluon")
+"""The default first."""
 OUR_LAYOUTS = {
     "shuffled": IndexLayout(shuffled=True),
     "FP4": IndexLayout(format="mxfp4"),
@@ -24,11 +26,10 @@ def checked(name: str, batch: Batch, run: Run) -> Run:
 
 def compare(name: str, workload: Workload) -> dict[str, object]:
     plain = Batch(workload, IndexLayout())
-    runs = {
-        "DeepGEMM": checked("DeepGEMM", plain, plain.deepgemm_logits()),
-        "ours": checked("ours", plain, plain.logits(schedule="balanced")),
-        "legacy split": checked("legacy split", plain, plain.logits()),
-    }
+    runs = {"DeepGEMM": checked("DeepGEMM", plain, plain.deepgemm_logits())}
+    for backend in BACKENDS:
+        runs[backend] = checked(backend, plain, plain.logits(schedule="balanced", backend=backend))
+    runs["legacy split"] = checked("legacy split", plain, plain.logits())
     if not workload.ragged:
         for who, layout in OUR_LAYOUTS.items():
             batch = Batch(workload, layout)
@@ -39,7 +40,7 @@ def compare(name: str, workload: Workload) -> dict[str, object]:
         "": name,
         "Work": workload.description,
         **cells,
-        "Ratio": f"{times['ours'] / times['DeepGEMM']:.2f}",
+        "Ratio": f"{times[BACKENDS[0]] / times['DeepGEMM']:.2f}",
     }
 
 

@@ -64,7 +64,7 @@ class Device:
         if self.arch == "gfx1250" and triton_version() < (3, 9):
             return ("torch",)  # Triton's kernels would get no WMMA, and Gluon's would not link.
         if self.arch == "sm_90":
-            return ("triton", "gluon_hopper", "gluon", "torch")
+            return ("gluon_hopper", "triton", "gluon", "torch")
         if self.arch != "cpu":
             return ("triton", "gluon", "torch") if self.arch in GLUON_ARCHS else ("triton", "torch")
         return ("torch", "triton") if os.environ.get("TRITON_INTERPRET") == "1" else ("torch",)

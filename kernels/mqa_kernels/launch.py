@@ -53,7 +53,7 @@ def _signature(argument: object) -> Hashable:
     if isinstance(argument, torch.Tensor):
         return argument.dtype
     if hasattr(argument, "block_shape"):  # A tensor descriptor.
-        return type(argument)
+        return "descriptor"
     if isinstance(argument, tuple):
         return tuple(map(_signature, argument))
     return type(argument) if isinstance(argument, int | float) else argument

@@ -61,7 +61,9 @@ def test_hopper_prefill_is_the_same_as_triton_bit_for_bit(block_size, heads, dty
     q = torch.randn(len(causal), heads, 128, device="cuda").to(dtype)
     weights = torch.randn(len(causal), heads, device="cuda")
     for rows in (causal, causal.windowed(300)):
-        expected = mqa_logits(q, weights, cache, plan_logits(cache, rows, heads=heads))
+        expected = mqa_logits(
+            q, weights, cache, plan_logits(cache, rows, heads=heads, backend="triton")
+        )
         for split_kv in (1, 3, 100):
             plan = plan_logits(cache, rows, heads=heads, split_kv=split_kv, backend="gluon_hopper")
             assert plan.wide

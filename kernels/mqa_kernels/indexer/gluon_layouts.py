@@ -3,10 +3,6 @@
 from dataclasses import dataclass, replace
 from functools import cache
 
-import torch
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
 from mqa_kernels.device_code.architectures import (
     ARCHITECTURES,
     Architecture,
@@ -54,9 +50,3 @@ def logits_layouts(
         exponents = [operands(parent, 1)[0]] * 2
     loaded = operands(parent, order.words)[0], operands(parent, order.loaded)[1]
     return LogitsLayouts(*constants(arch, product, order, *loaded, *both, *exponents))
-
-
-def key_lines(values: torch.Tensor) -> TensorDescriptor:
-    """A plain pool for Hopper's copy engine, as lines of 128 bytes. Some of them hold scales."""
-    lines = ((len(values) - 1) * values.stride(0) + values.shape[1]) // 128
-    return TensorDescriptor(values, [lines, 128], [128, 1], [64, 128], gl.NVMMASharedLayout(128, 8))

@@ -22,7 +22,6 @@ class LogitsSettings(LaunchSettings):
     programs_per_unit: int = 2
     overhead_tiles: int = 4
     body: Backend = "triton"
-    run: tuple[int, bool] = (2, False)
     heads_per_warp: int = 128
     """In Gluon, where a warp keeps its queries in registers."""
 

@@ -131,11 +131,10 @@ def _in_language(
         config = replace(config, layouts=logits_layouts(device.arch, *shape, settings))
         return in_gluon(logits_kernel), gluon_logits.score_group, config, values
     if settings.body == "gluon_hopper" and _suits_hopper(config, values):
-        from mqa_kernels.indexer.device_code import hopper_logits
-        from mqa_kernels.indexer.gluon_layouts import key_lines
+        from mqa_kernels.indexer.device_code import hopper_logits as hopper
 
-        config = replace(config, min_rows=config.max_rows, layouts=settings.run)
-        return in_gluon(logits_kernel), hopper_logits.score_group, config, key_lines(values)
+        config = replace(config, min_rows=config.max_rows)
+        return in_gluon(logits_kernel), hopper.score_group, config, hopper.key_lines(values)
     return logits_kernel, score_group, config, values
 
 
