@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 STUBS ?= client
 
-.PHONY: demo test test-gpu lint stubs benchmark
+.PHONY: demo test test-gpu test-compile lint stubs benchmark
 
 demo: $(VENV)/.with-base
 	$(BIN)/mqa-server demo
@@ -13,6 +13,12 @@ test: $(VENV)/.with-test
 
 test-gpu: $(VENV)/.with-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m gpu
+
+# With the installed Triton, and then with the oldest that pyproject.toml allows.
+test-compile: $(VENV)/.with-test $(VENV)/triton-oldest
+	for triton in "" $(VENV)/triton-oldest; do \
+		TRITON_INTERPRET=0 PYTHONPATH=$$triton $(BIN)/pytest --numprocesses auto tests/compile || exit; \
+	done
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check
@@ -34,6 +40,9 @@ benchmark: $(VENV)/.with-benchmark
 	for family in logits select attention transport; do \
 		PATH=$(abspath $(BIN)):$$PATH python -m benchmarks.$$family || exit; \
 	done
+
+$(VENV)/triton-oldest: | $(VENV)/.with-test
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
 
 $(VENV)/.with-%: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)

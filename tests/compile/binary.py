@@ -4,16 +4,19 @@ import linecache
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import triton
 
 # Queries are loaded too, so a load counts only if the debug information traces it to such a line.
 _READS_CACHE = re.compile(
-    r"tl\.load\((values|base|cache\.k|cache\.v) \+|ARCH\.load\(|gl\.load\(pointer|gl\.load\(start|copy_async\("
+    r"tl\.load\((values|base|cache\.k|cache\.v) \+|gl\.load\((pointer|start) \+ offsets\)"
+    r"|copy_async\("
 )
-_LOAD = re.compile(r"(global|buffer|flat)_load_|ld\.global|cp\.async\.c[ag]")
+_LOAD = re.compile(r"(global|buffer|flat)_load_|ld\.global|cp\.async\.(c[ag]|bulk\.tensor)")
 _AMD_BYTES = {"dwordx4": 16, "b128": 16, "dwordx2": 8, "b64": 8, "dword": 4, "b32": 4}
 
 
@@ -33,9 +36,13 @@ class Binary:
     matrix: list[str]
     cache_loads: list[int]
     """Bytes to a thread, for each instruction that loads cached keys or values."""
+    pointer_loads: int
+    """How many of those are not AMD's buffer loads, and so take a 64-bit address from each lane."""
+    loop_stack_accesses: list[int]
+    """If NVIDIA's binary has a stack: how often each loop that multiplies uses it."""
 
     @property
-    def load_bytes(self):
+    def load_bytes(self) -> int | None:
         """The cache is read in loads of at least this size, for 95% of its bytes.
 
         Not for all: an instruction that the compiler moved can take its neighbour's source line.
@@ -45,48 +52,60 @@ class Binary:
         return max(wide_enough, default=None)
 
 
-def inspect(kernel):
+def inspect(kernel: Any) -> Binary:
     amd = "amdgcn" in kernel.asm
     assembly = kernel.asm["amdgcn" if amd else "ptx"]
     load_bytes = _amd_load_bytes if amd else _nvidia_load_bytes
+    loads = list(_cache_loads(assembly))
     return Binary(
         warps=kernel.metadata.num_warps,
         shared=kernel.metadata.shared,
         matrix=sorted(set(re.findall(r"\b(?:v_mfma|v_wmma|wgmma\.mma|mma\.sync)\S+", assembly))),
-        cache_loads=[load_bytes(line) for line in _cache_loads(assembly)],
-        **(_amd_usage(assembly) if amd else _nvidia_usage(kernel.asm["cubin"])),
+        cache_loads=[load_bytes(line) for line in loads],
+        pointer_loads=sum("buffer_load" not in line for line in loads),
+        **(_amd_usage(assembly) if amd else _nvidia_usage(kernel)),
     )
 
 
-def _number(label, text):
+def _number(label: str, text: str) -> int:
     return int(re.search(rf"{re.escape(label)}:\s*(\d+)", text)[1])
 
 
-def _amd_usage(assembly):
+def _amd_usage(assembly: str) -> dict[str, Any]:
     return {
         "registers": _number(".vgpr_count", assembly),
         "occupancy": _number("; Occupancy", assembly),
         "spills": _number(".vgpr_spill_count", assembly),
         "parked_scalars": _number(".sgpr_spill_count", assembly),
         "stack": _number(".private_segment_fixed_size", assembly),
+        "loop_stack_accesses": [],
     }
 
 
-def _nvidia_usage(cubin):
+def _nvidia_usage(kernel: Any) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(cubin)
+        Path(file.name).write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         usage = subprocess.check_output(command, text=True)
+    stack = _number("STACK", usage) + _number("LOCAL", usage)
     return {
         "registers": _number("REG", usage),
         "occupancy": None,
         "spills": 0,
         "parked_scalars": 0,
-        "stack": _number("STACK", usage) + _number("LOCAL", usage),
+        "stack": stack,
+        "loop_stack_accesses": list(_loop_stack_accesses(kernel.asm["sass"])) if stack else [],
     }
 
 
-def _cache_loads(assembly):
+def _loop_stack_accesses(sass: str) -> Iterator[int]:
+    for branch in re.finditer(r"BRA.* (LBB\d+)", sass):
+        loop = sass[sass.find(f"{branch[1]}:") : branch.start()]  # Empty for a forward branch.
+        if "MMA" in loop:
+            yield len(re.findall(r"\b(LDL|STL)\b", loop))
+
+
+def _cache_loads(assembly: str) -> Iterator[str]:
     files = {
         number: str(Path(*re.findall(r'"(.*?)"', names)))
         for number, names in re.findall(r"\.file\s+(\d+)\s+(.*)", assembly)
@@ -101,17 +120,19 @@ def _cache_loads(assembly):
             yield line
 
 
-def _first_place_only(match):
+def _first_place_only(match: re.Match[str]) -> str:
     head, place, rest = match[0].partition(".loc")
     return head + place + rest.replace(".loc", "")
 
 
-def _amd_load_bytes(instruction):
+def _amd_load_bytes(instruction: str) -> int:
     """Anything narrower than a word counts as 1."""
     return _AMD_BYTES.get(instruction.split()[0].rpartition("_")[2], 1)
 
 
-def _nvidia_load_bytes(instruction):
+def _nvidia_load_bytes(instruction: str) -> int:
+    if "cp.async.bulk.tensor" in instruction:  # The copy engine moves whole units of 16 bytes.
+        return 16
     if copy := re.search(r"cp\.async.*\], (\w+)", instruction):
         return int(copy[1], 0)
     lanes, bits = re.search(r"(?:\.v(\d))?\.[bfsu](\d+)\s", instruction).groups()

@@ -1,49 +1,76 @@
-"""What is compiled, and for which chips.
+"""What is compiled for a chip.
 
-A binary takes seconds to compile. So the main shapes go to every chip, and each extreme one to
-those where it comes nearest a limit. `report --all` compiles every case for a chip.
+A binary takes seconds to compile. So each launch setting is compiled once, with the options that
+take the most registers, and only a few shapes are compiled with other options too.
 """
 
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
+from functools import cache
+from itertools import product
 
-from tests.compile.calls import Attend, IndexWrite, KVWrite, Logits, TopK
+from tests.compile.calls import Attend, Call, IndexWrite, KVWrite, Logits, TopK
+from tests.compile.chips import CHIPS
+from tests.compile.launches import Launch, launches_of
 
 ARCHS = ("gfx942", "gfx950", "gfx1250", "sm_90")
+BACKENDS = ("triton", "gluon", "gluon_hopper")
 
 
-class Case(NamedTuple):
-    call: Logits | IndexWrite | TopK | Attend | KVWrite
-    archs: tuple[str, ...] = ARCHS
+def _demanding() -> Iterator[Call]:
+    """The first call to make a launch setting is its case."""
+    for backend, heads in product(BACKENDS, (128, 64, 32)):
+        shape = {"backend": backend, "heads": heads, "huge": True}
+        shuffled = backend != "gluon_hopper"
+        yield Logits("fp8", shuffled=shuffled, block_size=16 if shuffled else 64, **shape)
+        yield Logits("foreign", shuffled=True, block_size=16, **shape)
+        yield Logits("fp8", foreign_queries=True, shuffled=shuffled, **shape)
+        yield Logits("fp4", shuffled=True, **shape)
+    for backend, head_dim, element, order, group in product(
+        BACKENDS, (32, 64, 128, 256), ("bf16", "fp8"), ("shuffled", "plain"), (8, 16, 32, 64)
+    ):
+        yield Attend(
+            head_dim,
+            element,
+            order,
+            token_scales=element == "fp8",
+            huge=True,
+            heads=8 * group,
+            sinks=True,
+            softcap_and_alibi=True,
+            backend=backend,
+        )
+    yield from (IndexWrite("fp8", shuffled=True), KVWrite(128, "fp8", token_scales=True), TopK())
 
 
-CASES = {
-    "logits fp8": Case(Logits("fp8")),
-    "logits fp8 shuffled, 128 heads, block 16, 2 GiB": Case(
-        Logits("fp8", shuffled=True, heads=128, block_size=16, huge=True)
-    ),
-    "logits fp8, 32 heads, block 1": Case(
-        Logits("fp8", heads=32, block_size=1), ("gfx942", "gfx950")
-    ),
-    "logits foreign fp8 shuffled": Case(Logits("foreign", shuffled=True), ("gfx942", "sm_90")),
-    "logits fp4": Case(Logits("fp4")),
-    "logits fp4 shuffled, 128 heads": Case(Logits("fp4", shuffled=True, heads=128)),
-    "index write fp8 shuffled": Case(IndexWrite("fp8", shuffled=True)),
-    "index write fp4": Case(IndexWrite("fp4")),
-    "top-k": Case(TopK()),
-    "unified 64, sinks, 2 GiB": Case(Attend(64, sinks=True, huge=True)),
-    "unified 128 fp8, token scales": Case(
-        Attend(128, "fp8", token_scales=True), ("gfx950", "sm_90")
-    ),
-    "unified 128 fp8 plain": Case(Attend(128, "fp8", order="plain"), ("gfx950",)),
-    "unified 256, softcap, ALiBi, sinks": Case(
-        Attend(256, sinks=True, softcap_and_alibi=True), ("gfx942", "sm_90")
-    ),
-    "paged decode 128 plain, block 16": Case(
-        Attend(128, order="plain", block_size=16, heads=32, kernel="paged_decode")
-    ),
-    "kv write 128 fp8, token scales": Case(KVWrite(128, "fp8", token_scales=True)),
-}
+def _other_code() -> Iterator[Call]:
+    """Common shapes in small pools, and options that take another way through a kernel."""
+    for backend in ("triton", "gluon"):
+        yield Logits("fp8", backend=backend)
+        yield Logits("fp8", heads=32, block_size=1, backend=backend)
+        yield Logits("fp4", backend=backend)
+        yield Attend(64, sinks=True, backend=backend)
+        yield Attend(
+            128, order="plain", block_size=16, heads=32, kernel="paged_decode", backend=backend
+        )
+        yield Attend(128, "foreign", order="plain", backend=backend)
+    yield IndexWrite("fp4")
 
 
-def cases_for(arch):
-    return [name for name, case in CASES.items() if arch in case.archs]
+@cache
+def cases_for(arch: str) -> dict[str, Launch]:
+    """By name. A launch that several calls share is there once."""
+    chip = CHIPS[arch]
+    cases: dict[Hashable, Launch] = {}
+    for call in _demanding():
+        for launch in launches_of(chip, call):
+            cases.setdefault(launch.setting, launch)
+    for call in _other_code():
+        for launch in launches_of(chip, call):
+            is_the_calls_own = launch.reads_cache or isinstance(call, IndexWrite)
+            if is_the_calls_own and launch.backend == call.backend:
+                cases.setdefault((call, launch.setting), launch)
+    named: dict[str, Launch] = {}
+    for launch in cases.values():
+        name = f"{launch.name} ({launch.call})"
+        named[f"{name} again" if name in named else name] = launch
+    return named

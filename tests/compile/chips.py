@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from mqa_kernels import Device
+
 KIB = 1024
 
 
@@ -15,8 +19,13 @@ class Chip:
     matrix: dict[str, str]
     """For each type of operand, a pattern for the native instructions that multiply it."""
 
+    @property
+    def device(self) -> Device:
+        """The chip, with its tensors in the host's memory."""
+        return Device(torch.device("cpu"), self.arch, self.arch, compute_units=256)
 
-def _on_tensor_cores(operand):
+
+def _on_tensor_cores(operand: str) -> str:
     return rf"(wgmma|mma)\..*\.f32\.{operand}\.{operand}(\.f32)?"
 
 

@@ -3,11 +3,14 @@
 from contextlib import contextmanager
 from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from mqa_kernels import Device
+from mqa_kernels.launch import launch
+from tests.compile.binary import Binary, inspect
+from tests.compile.chips import Chip
+from tests.compile.launches import Launch
 
 
 class _CompileOnlyDriver:
@@ -37,12 +40,17 @@ def compiling_for(chip):
         launched.append(run(kernel, *args, warmup=True, **options))
         return launched[-1]
 
-    device = Device(torch.device("cpu"), chip.arch, chip.arch, compute_units=256)
     triton.runtime.driver.set_active(_CompileOnlyDriver(chip))
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(Device, "of", return_value=device),
+        mock.patch.object(Device, "of", return_value=chip.device),
         # The library launches an empty grid only once for each variant.
         mock.patch("mqa_kernels.launch._compiled_idle", set()),
     ):
         yield launched
+
+
+def compile_launch(chip: Chip, recorded: Launch) -> Binary:
+    with compiling_for(chip) as launched:
+        launch(recorded.kernel, 1, chip.device, recorded.settings, *recorded.args)
+    return inspect(*launched)

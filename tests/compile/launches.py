@@ -1,0 +1,98 @@
+"""The launches that a call of the public API makes on a chip, recorded and not yet compiled."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+from mqa_kernels import Device
+from mqa_kernels.attention import triton_backend as attention
+from mqa_kernels.attention.settings import TileSettings
+from mqa_kernels.indexer import triton_backend as indexer
+from mqa_kernels.indexer.settings import LogitsSettings
+from mqa_kernels.launch import LaunchSettings
+from tests.compile.calls import Call
+from tests.compile.chips import Chip
+
+
+@dataclass(frozen=True)
+class Launch:
+    call: Call
+    kernel: Any
+    settings: LaunchSettings
+    args: tuple[Any, ...]
+
+    @property
+    def config(self) -> Any:
+        return self.args[-1]
+
+    @property
+    def reads_cache(self) -> bool:
+        return isinstance(self.settings, TileSettings | LogitsSettings)
+
+    @property
+    def backend(self) -> str:
+        """Whose code runs. A Gluon back end leaves some of its launches to Triton's."""
+        return self.call.backend if self.kernel.is_gluon() else "triton"
+
+    @property
+    def name(self) -> str:
+        """What decides how the launch fits: no two settings may go by one name."""
+        settings, config = self.settings, self.config
+        if isinstance(settings, TileSettings):
+            form = "decode" if settings.gluon or settings.keys_on_m else "prefill"
+            shape = f"{'fp8' if self.args[-2].fp8 else '16-bit'} head {self.call.head_dim}"
+            return f"{self.backend} {form} {shape}, {settings.queries} queries"
+        if isinstance(settings, LogitsSettings):
+            shape = f"{config.max_rows} rows in {config.max_rows // config.rows_per_product}"
+            heads = "over 64" if config.heads > 64 else "up to 64"
+            return f"{self.backend} logits {config.path}, {heads} heads, {shape}"
+        return f"{self.kernel.__name__.removesuffix('_kernel')}, {settings.num_warps} warps"
+
+    @property
+    def setting(self) -> Hashable:
+        """Launches that agree in this differ only in options, of which one case takes the worst."""
+        settings = self.settings
+        if isinstance(settings, TileSettings | LogitsSettings):
+            settings = replace(settings, overhead_tiles=0)
+        return self.kernel.fn.__module__ if not self.reads_cache else None, self.name, settings
+
+    @property
+    def operand(self) -> str:
+        """What the matrix units should be given."""
+        if isinstance(self.settings, TileSettings):
+            return "bf16" if self.call.element == "bf16" else "f16"
+        decoded = self.call.element == "foreign" or self.call.foreign_queries
+        return "f16" if decoded else self.call.element
+
+    @property
+    def load_bytes(self) -> int:
+        """The widest loads that the cache's layout allows."""
+        layout = self.args[-2]
+        if layout.block_size == 1:  # Such a block takes 132 bytes, so is aligned to only 4.
+            return 4
+        if self.backend == "gluon" and isinstance(self.settings, TileSettings):
+            lanes = self.config.layouts.arch.depth_lanes
+            return min(16, layout.head_dim * layout.dtype.itemsize // lanes)
+        return 16
+
+    @property
+    def tile_within_block(self) -> bool:
+        return self.args[-2].block_size % self.config.tile == 0
+
+
+def launches_of(chip: Chip, call: Call) -> list[Launch]:
+    """None, if the chip is not offered the call's back end."""
+    launches: list[Launch] = []
+
+    def record(kernel: Any, _grid: int, _: Device, settings: LaunchSettings, *args: Any) -> None:
+        launches.append(Launch(call, kernel, settings, args))
+
+    with (
+        mock.patch.object(Device, "of", return_value=chip.device),
+        mock.patch.object(attention, "launch", record),
+        mock.patch.object(indexer, "launch", record),
+    ):
+        if call.is_offered():
+            call()
+    return launches
