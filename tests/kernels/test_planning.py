@@ -358,30 +358,67 @@ class TestSlots:
 
 
 class TestDevice:
-    @pytest.mark.parametrize(
-        ("hip", "properties", "arch", "fp8", "scaled_dot"),
-        [
-            ("7.2", {"gcnArchName": "gfx942:sramecc+:xnack-"}, "gfx942", E4M3FNUZ, False),
-            ("7.2", {"gcnArchName": "gfx950:sramecc+:xnack-"}, "gfx950", E4M3FN, True),
-            ("7.2", {"gcnArchName": "gfx1250"}, "gfx1250", E4M3FN, True),
-            ("7.2", {"gcnArchName": "gfx90a:xnack-"}, "gfx90a", None, False),
-            (None, {"major": 8, "minor": 0}, "sm_80", None, False),
-            (None, {"major": 9, "minor": 0}, "sm_90", E4M3FN, False),
-            (None, {"major": 12, "minor": 0}, "sm_120", E4M3FN, False),
-        ],
-    )
-    def test_a_gpu_is_described(self, monkeypatch, hip, properties, arch, fp8, scaled_dot):
-        card = SimpleNamespace(name="A GPU", multi_processor_count=304, **properties)
-        monkeypatch.setattr(torch.version, "hip", hip)
+    @pytest.fixture
+    def describe(self, monkeypatch):
+        """Describes a card from the properties that PyTorch would report for it."""
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-        # Descriptions are cached, and this one must not outlive the test.
+        # Descriptions are cached, and these must not outlive the test.
         monkeypatch.setattr("mqa_kernels.device._describe", _describe.__wrapped__)
 
-        device = Device.of("cuda")
+        def describe(units=304, triton=(3, 9), **properties):
+            card = SimpleNamespace(name="A GPU", multi_processor_count=units, **properties)
+            monkeypatch.setattr(
+                torch.version, "hip", "7.2" if "gcnArchName" in properties else None
+            )
+            monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+            monkeypatch.setattr("mqa_kernels.device.triton_version", lambda: triton)
+            return Device.of("cuda")
+
+        return describe
+
+    @pytest.mark.parametrize(
+        ("properties", "arch", "fp8", "scaled_dot", "lanes"),
+        [
+            # ROCm reports a major and a minor too, and the MI300X's look like an NVIDIA card's.
+            (
+                {"gcnArchName": "gfx942:sramecc+:xnack-", "major": 9, "minor": 4},
+                *("gfx942", E4M3FNUZ, False, 64),
+            ),
+            ({"gcnArchName": "gfx950:sramecc+:xnack-"}, "gfx950", E4M3FN, True, 64),
+            ({"gcnArchName": "gfx1250"}, "gfx1250", E4M3FN, True, 32),
+            ({"gcnArchName": "gfx90a:xnack-", "major": 9, "minor": 0}, "gfx90a", None, False, 64),
+            ({"major": 8, "minor": 0}, "sm_80", None, False, 32),
+            ({"major": 9, "minor": 0}, "sm_90", E4M3FN, False, 32),
+            ({"major": 12, "minor": 0}, "sm_120", E4M3FN, False, 32),
+        ],
+    )
+    def test_a_gpu_is_described(self, describe, properties, arch, fp8, scaled_dot, lanes):
+        device = describe(**properties)
         assert device == Device(torch.device("cuda:3"), "A GPU", arch, 304)
-        assert (device.native_fp8, device.has_scaled_dot) == (fp8, scaled_dot)
-        assert (device.is_amd, device.backend()) == (bool(hip), "triton")
+        assert (device.native_fp8, device.has_scaled_dot, device.lanes) == (fp8, scaled_dot, lanes)
+        assert device.is_amd == ("gcnArchName" in properties)
+
+    @pytest.mark.parametrize(
+        ("properties", "backends"),
+        [
+            ({"gcnArchName": "gfx942:sramecc+:xnack-", "triton": (3, 6)}, "triton gluon torch"),
+            ({"gcnArchName": "gfx950:sramecc+:xnack-"}, "triton gluon torch"),
+            ({"gcnArchName": "gfx1250"}, "triton gluon torch"),
+            ({"gcnArchName": "gfx1250", "triton": (3, 6)}, "torch"),
+            ({"gcnArchName": "gfx90a:xnack-"}, "triton torch"),
+            ({"major": 9, "minor": 0}, "gluon_hopper triton gluon torch"),
+            ({"major": 12, "minor": 0}, "triton torch"),
+        ],
+    )
+    def test_a_gpu_is_offered_what_builds_for_it(self, describe, properties, backends):
+        assert describe(**properties).backends == tuple(backends.split())
+
+    @pytest.mark.parametrize(
+        ("arch", "units", "split_kv"),
+        [("gfx942", 304, 40), ("gfx942", 38, 10), ("gfx950", 256, 40), ("gfx950", 32, 10)],
+    )
+    def test_a_partition_is_planned_for_as_a_small_gpu(self, describe, arch, units, split_kv):
+        assert legacy_split_kv(describe(units, gcnArchName=arch), 16) == split_kv
 
     def test_other_kinds_of_device_are_refused(self):
         with refused("device is meta; it must be cpu or cuda:N"):
