@@ -31,15 +31,11 @@ class Binary:
     spills: int
     """Vector registers that went to memory. NVIDIA's show only as stack."""
     stack: int
-    parked_scalars: int
-    """AMD's scalar registers that overflowed into lanes of vector ones, at no cost in memory."""
     matrix: list[str]
     cache_loads: list[int]
     """Bytes to a thread, for each instruction that loads cached keys or values."""
     pointer_loads: int
     """How many of those are not AMD's buffer loads, and so take a 64-bit address from each lane."""
-    loop_stack_accesses: list[int]
-    """If NVIDIA's binary has a stack: how often each loop that multiplies uses it."""
 
     @property
     def load_bytes(self) -> int | None:
@@ -76,9 +72,7 @@ def _amd_usage(assembly: str) -> dict[str, Any]:
         "registers": _number(".vgpr_count", assembly),
         "occupancy": _number("; Occupancy", assembly),
         "spills": _number(".vgpr_spill_count", assembly),
-        "parked_scalars": _number(".sgpr_spill_count", assembly),
         "stack": _number(".private_segment_fixed_size", assembly),
-        "loop_stack_accesses": [],
     }
 
 
@@ -88,21 +82,7 @@ def _nvidia_usage(kernel: Any) -> dict[str, Any]:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         usage = subprocess.check_output(command, text=True)
     stack = _number("STACK", usage) + _number("LOCAL", usage)
-    return {
-        "registers": _number("REG", usage),
-        "occupancy": None,
-        "spills": 0,
-        "parked_scalars": 0,
-        "stack": stack,
-        "loop_stack_accesses": list(_loop_stack_accesses(kernel.asm["sass"])) if stack else [],
-    }
-
-
-def _loop_stack_accesses(sass: str) -> Iterator[int]:
-    for branch in re.finditer(r"BRA.* (LBB\d+)", sass):
-        loop = sass[sass.find(f"{branch[1]}:") : branch.start()]  # Empty for a forward branch.
-        if "MMA" in loop:
-            yield len(re.findall(r"\b(LDL|STL)\b", loop))
+    return {"registers": _number("REG", usage), "occupancy": None, "spills": 0, "stack": stack}
 
 
 def _cache_loads(assembly: str) -> Iterator[str]:

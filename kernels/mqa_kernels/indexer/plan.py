@@ -94,7 +94,7 @@ def plan_logits(
     check_split(split_kv, schedule)
     device = device or cache.device
     backend = choose_backend(device, cache.layout, backend)
-    settings = settings or indexer_settings(device, cache.layout, backend)
+    settings = settings or indexer_settings(device, cache.layout, backend, heads)
     rows = rows.checked(cache.layout.block_size, cache.num_blocks)
     width = check_int("width", rows.longest if width is None else width, rows.longest, MAX_CONTEXT)
     return plan_checked_rows(

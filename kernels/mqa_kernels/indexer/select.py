@@ -69,7 +69,7 @@ def plan_select(
     schedule = schedule or ("legacy" if split_kv else "balanced")
     device = device or cache.device
     backend = choose_backend(device, cache.layout, backend)
-    settings = settings or indexer_settings(device, cache.layout, backend)
+    settings = settings or indexer_settings(device, cache.layout, backend, heads)
     block_size = cache.layout.block_size
     rows = rows.checked(block_size, cache.num_blocks)
 

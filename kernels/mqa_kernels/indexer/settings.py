@@ -32,6 +32,15 @@ class LogitsSettings(LaunchSettings):
         """How many rows can share a tile of keys: 1, 2 or 4."""
         return min(4, self.rows_per_product(heads) * (self.products if heads <= 64 else 1))
 
+    def uncapped(self) -> "LogitsSettings":
+        """For a call that they were not chosen for: fewer programs may fit, but none spills."""
+        loosest = {"maxnreg": 255, "waves_per_eu": 1}
+        return replace(
+            self,
+            body="triton" if self.body == "gluon_hopper" else self.body,
+            compiler_options=tuple((k, loosest.get(k, v)) for k, v in self.compiler_options),
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class TopKSettings(LaunchSettings):
@@ -65,10 +74,10 @@ _HOPPER = LogitsSettings(
 
 
 def indexer_settings(
-    device: Device, layout: IndexLayout | None = None, backend: Backend = "triton"
+    device: Device, layout: IndexLayout | None = None, backend: Backend = "triton", heads: int = 64
 ) -> IndexerSettings:
     settings = _triton(device, layout)
-    if backend == "gluon_hopper":
+    if backend == "gluon_hopper" and heads in range(33, 65):
         return replace(settings, wide=_HOPPER)
     if backend == "gluon":
         logits = _gluon(device, layout)
@@ -80,7 +89,7 @@ def _gluon(device: Device, layout: IndexLayout | None) -> LogitsSettings:
     """Each row's queries stay in registers, which decides how many rows can share their keys."""
     decoded = layout is not None and not layout.fp4 and layout.element != device.native_fp8
     if not device.is_amd:
-        return LogitsSettings(body="gluon", heads_per_warp=32)
+        return LogitsSettings(body="gluon", heads_per_warp=32, compiler_options=(("maxnreg", 255),))
     return LogitsSettings(
         body="gluon",
         num_warps=2 if device.lanes == 64 else 4,

@@ -91,6 +91,8 @@ def logits(
     tables, items, bounds = plan.uploaded
 
     for wide, settings in enumerate((plan.settings.narrow, plan.settings.wide)):
+        if path == "fp8_half" or (settings.body == "gluon_hopper" and not _is_aligned(values)):
+            settings = settings.uncapped()
         config = LogitsConfig(
             path=path,
             heads=plan.heads,
@@ -130,7 +132,7 @@ def _in_language(
         shape = (config.path, config.padded_heads, config.padded_width)
         config = replace(config, layouts=logits_layouts(device.arch, *shape, settings))
         return in_gluon(logits_kernel), gluon_logits.score_group, config, values
-    if settings.body == "gluon_hopper" and _suits_hopper(config, values):
+    if settings.body == "gluon_hopper":
         from mqa_kernels.indexer.device_code import hopper_logits as hopper
 
         config = replace(config, min_rows=config.max_rows)
@@ -138,10 +140,9 @@ def _in_language(
     return logits_kernel, score_group, config, values
 
 
-def _suits_hopper(config: LogitsConfig, values: torch.Tensor) -> bool:
-    """Otherwise Triton's kernel gives the same bits."""
-    is_aligned = values.stride(0) % 128 == 0 and values.data_ptr() % 16 == 0
-    return config.path == "fp8" and 32 < config.heads <= 64 and is_aligned
+def _is_aligned(values: torch.Tensor) -> bool:
+    """As Hopper's copy engine needs. Otherwise Triton's kernel gives the same bits."""
+    return values.stride(0) % 128 == 0 and values.data_ptr() % 16 == 0
 
 
 def write(
