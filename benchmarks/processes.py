@@ -1,40 +1,66 @@
 """A real server and a bare gRPC echo, each in a process of its own, on loopback."""
 
+import json
 import multiprocessing
 import os
 import queue
-import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
 
 import grpc
 
+_PACKAGES = [str(Path(__file__).parents[1] / folder) for folder in ("", "kernels", "client")]
+_PATIENCE_SECONDS = 120
 
-@contextmanager
-def running_server(cpus: Sequence[int] = ()) -> Iterator[tuple[str, int]]:
-    """Yields the address and the process id."""
-    with tempfile.TemporaryDirectory() as folder:
-        flags = [
-            "--port=0",
-            "--metrics-port=0",
-            f"--lane-dir={folder}",
-            *(f"--cpu={n}" for n in cpus),
-        ]
-        command = [sys.executable, "-m", "mqa_server", "serve", *flags]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                lines = process.stderr or ()
-                yield (
-                    next(m[1] for line in lines if (m := re.search(r" on (127\S+),", line))),
-                    process.pid,
-                )
-            finally:
-                process.terminate()
+
+class ServerProcess(subprocess.Popen[bytes]):
+    """`mqa-server serve` on free ports, with its log in a file. Leaving `with` kills it."""
+
+    def __init__(
+        self, *flags: str, env: Mapping[str, str] | None = None, module: str = "mqa_server"
+    ) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self.log_file = Path(self._folder.name, "log")
+        paths = os.pathsep.join([*_PACKAGES, os.environ.get("PYTHONPATH", "")])
+        defaults = {"MQA_PORT": "0", "MQA_METRICS_PORT": "0", "MQA_LOG_FORMAT": "json"}
+        defaults |= {"MQA_LANE_DIR": self._folder.name, "PYTHONPATH": paths}
+        with self.log_file.open("wb") as log:
+            command = [sys.executable, "-m", module, "serve", *flags]
+            super().__init__(command, env={**os.environ, **defaults, **(env or {})}, stderr=log)
+
+    def events(self, event: str) -> list[dict[str, Any]]:
+        *lines, _unfinished = self.log_file.read_text().split("\n")
+        records = (json.loads(line) for line in lines if line.startswith("{"))
+        return [record for record in records if record["event"] == event]
+
+    def wait_for(self, event: str) -> dict[str, Any]:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not (found := self.events(event)):
+            if time.monotonic() > deadline or (self.poll() is not None and not self.events(event)):
+                raise RuntimeError(f"no {event!r} in the log:\n{self.log_file.read_text()}")
+            time.sleep(0.05)
+        return found[0]
+
+    @property
+    def address(self) -> str:
+        return self.wait_for("serving")["address"]
+
+    @property
+    def metrics_url(self) -> str:
+        return self.wait_for("warming up")["metrics_url"]
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        self.wait()
+        self._folder.cleanup()
 
 
 def _serve_echo(parent: Connection, cpus: Sequence[int]) -> None:

@@ -15,7 +15,7 @@ import torch
 from benchmarks import attention, index_workloads
 from benchmarks.harness import print_setup, print_table, time_us
 from benchmarks.load import decode_beside_prefill, memory_over_many_calls, sixteen_clients
-from benchmarks.processes import running_echo, running_server
+from benchmarks.processes import ServerProcess, running_echo
 from mqa_kernels import IndexLayout
 from mqa_server.cli.workload import PATHS, Shape, connect, temporary_workload
 
@@ -139,7 +139,8 @@ def plot(lines: dict[str, list[Line]], path: str) -> None:
 
 
 def measure(title: str, kernels: dict[str, float], cpus: Sequence[int]) -> list[Line]:
-    with running_server(cpus) as (address, pid), running_echo(cpus) as echoes:
+    with ServerProcess(*(f"--cpu={n}" for n in cpus)) as server, running_echo(cpus) as echoes:
+        address = server.address
         lines = list(paths(address, echoes, kernels))
         print_table(f"One call, µs; {title}", lines)
         if not cpus:
@@ -147,7 +148,7 @@ def measure(title: str, kernels: dict[str, float], cpus: Sequence[int]) -> list[
             checks = (
                 sixteen_clients,
                 decode_beside_prefill,
-                partial(memory_over_many_calls, pid=pid),
+                partial(memory_over_many_calls, pid=server.pid),
             )
             print_table("Under load", (check(address) for check in checks))
     return lines

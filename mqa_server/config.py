@@ -36,12 +36,20 @@ class Config:
     max_caches: int = 1024
     max_scratch_bytes: int = 256 * MIB
     max_queue: int = 64
+    max_queue_bytes: int = 1024 * MIB
     max_streams: int = 64
     lane_dir: Path | None = None
     """Where to put the lanes' socket. Without it, the server offers no lanes."""
     lane_bytes: int = 16 * MIB
     tuning_table: Path | None = None
     config_file: Path | None = None
+    hang_seconds: float = 300
+    """One piece of work may hold the device this long, compiling included."""
+    drain_seconds: float = 10
+    token_file: Path | None = None
+    tls_cert_file: Path | None = None
+    tls_key_file: Path | None = None
+    tls_client_ca_file: Path | None = None
 
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, ("auto", *get_args(Backend)))
@@ -53,7 +61,11 @@ class Config:
             check_int(name, getattr(self, name), 4096, 2000 * MIB)
         for name in ("max_rows", "max_caches", "max_queue", "max_streams"):
             check_int(name, getattr(self, name), 1, 2**20)
-        check_int("max_scratch_bytes", self.max_scratch_bytes, 1, 2**62)
+        for name in ("max_scratch_bytes", "max_queue_bytes"):
+            check_int(name, getattr(self, name), 1, 2**62)
+        for name, least in (("hang_seconds", 0.1), ("drain_seconds", 0)):
+            if not least <= (seconds := getattr(self, name)) <= 86400:
+                raise InvalidArgument(f"{name} is {seconds}; it must be from {least} to 86400")
         check_int("max_cache_bytes", self.max_cache_bytes or 0, 0, 2**62)
 
 
@@ -69,6 +81,18 @@ def default_cache_bytes(device: Device) -> int:
     if device.arch == "cpu":
         return psutil.virtual_memory().available // 2
     return torch.cuda.mem_get_info(device.torch_device)[0] * 9 // 10
+
+
+def memory_in_use(device: Device) -> int:
+    if device.arch == "cpu":
+        return psutil.Process().memory_info().rss
+    return torch.cuda.memory_reserved(device.torch_device)
+
+
+def total_memory(device: Device) -> int:
+    if device.arch == "cpu":
+        return psutil.virtual_memory().total
+    return int(torch.cuda.get_device_properties(device.torch_device).total_memory)
 
 
 def default_decode_kernel() -> AttentionKernel:

@@ -155,14 +155,26 @@ class Dispatcher:
                 self._fences.admit(fence)
 
         caller.stopwatch.lap("validate")
-        with self._worker.turn(admit, may_queue=may_queue) as pause:
+        with self._worker.turn(admit, caller.request_bytes, may_queue=may_queue) as pause:
             caller.stopwatch.lap("queue")
-            if self._graphs:
-                torch.cuda.set_device(self._staging.device)  # Each thread has its own.
             try:
+                if self._graphs:
+                    torch.cuda.set_device(self._staging.device)  # Each thread has its own.
                 yield pause
+            except Exception:
+                self._check_device()
+                raise
             finally:
                 self._metrics.observe_compiles()
+
+    def _check_device(self) -> None:
+        """After some errors, such as an illegal access, a GPU refuses all further work."""
+        self._worker.check_alive()
+        try:
+            self._staging.wait()
+        except RuntimeError as error:
+            self._worker.fail(str(error).partition("\n")[0])
+            self._worker.check_alive()
 
     def _take_step(self, request: KernelRequest, step: Step | None) -> Step:
         slots = optional_field(request.append, "slots")

@@ -1,11 +1,11 @@
 """The server's errors, and the one place where they become gRPC statuses."""
 
 import grpc
-import torch
 from google.protobuf.message import DecodeError
 
 from mqa_client.wire import WireError
 from mqa_kernels import InvalidArgument
+from mqa_kernels.conformance.verdicts import DeviceLost, is_out_of_memory
 
 
 class LimitExceeded(Exception):
@@ -40,13 +40,15 @@ class Stopping(Exception):
     pass
 
 
+class Unauthenticated(Exception):
+    pass
+
+
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
     DecodeError: grpc.StatusCode.INVALID_ARGUMENT,
     WireError: grpc.StatusCode.INVALID_ARGUMENT,
     LimitExceeded: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    torch.OutOfMemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    MemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     NoSuchCache: grpc.StatusCode.NOT_FOUND,
     CacheExists: grpc.StatusCode.ALREADY_EXISTS,
     StaleHandle: grpc.StatusCode.FAILED_PRECONDITION,
@@ -55,15 +57,21 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     Cancelled: grpc.StatusCode.CANCELLED,
     Expired: grpc.StatusCode.DEADLINE_EXCEEDED,
     Stopping: grpc.StatusCode.UNAVAILABLE,
+    DeviceLost: grpc.StatusCode.UNAVAILABLE,
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
 }
 
 
 def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
-    code = next(
-        (c for kind, c in _CODES.items() if isinstance(error, kind)), grpc.StatusCode.INTERNAL
+    code, message = (
+        next((c for kind, c in _CODES.items() if isinstance(error, kind)), None),
+        str(error),
     )
+    if code is None and is_out_of_memory(error):
+        code, message = grpc.StatusCode.RESOURCE_EXHAUSTED, f"the server ran out of memory: {error}"
     # The message travels in a header, and gRPC drops a call whose headers pass 8 KiB.
-    return code, str(error).encode(errors="replace")[:2000].decode(errors="ignore")
+    message = message.encode(errors="replace")[:2000].decode(errors="ignore")
+    return code or grpc.StatusCode.INTERNAL, message
 
 
 def check_limit(what: str, value: int, limit_name: str, limit: int) -> None:

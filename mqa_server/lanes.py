@@ -22,6 +22,7 @@ from typing import Any
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import TOKEN_BYTES, frame, frame_size, receive, spin_until_readable
 from mqa_server.errors import LimitExceeded, Stopping, check_limit
+from mqa_server.outcomes import Origin, new_request_id
 from mqa_server.streams import Streams
 
 _TOKEN_SECONDS = 10
@@ -86,8 +87,9 @@ class Lanes(socketserver.ThreadingUnixStreamServer):
                 file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             )
             memory = memoryview(mmap.mmap(file.fileno(), size))
+            origin = Origin(new_request_id(), "lane")
             with self._streams.open(
-                partial(_is_connected, peer), partial(_hang_up, peer), memory
+                origin, partial(_is_connected, peer), partial(_hang_up, peer), memory
             ) as stream:
                 socket.send_fds(peer, [b"\0"], [file.fileno()])
                 for response in stream.answers(self._requests(peer)):

@@ -1,22 +1,19 @@
 """The server's Prometheus metrics. No label holds a caller's text."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import product
 from typing import Any
 
-import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from mqa_client.wire import OPERATIONS
 from mqa_kernels import compile_count
 from mqa_kernels.conformance.variants import FAMILIES
-from mqa_server.errors import status_of
-
-log = logging.getLogger(__name__)
 
 # 10 µs to 50 s
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-5, 2) for step in (1, 2, 5)]
+_WATCHED = ("OK", "INTERNAL", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED")
 
 
 class Metrics:
@@ -78,12 +75,33 @@ class Metrics:
             ["backend", "family"],
             registry=registry,
         )
+        self.ready = Gauge(
+            "mqa_ready", "1 if warm, not draining, and the device works.", registry=registry
+        )
+        self.device_healthy = Gauge(
+            "mqa_device_healthy", "0 after a sticky error or a hung call.", registry=registry
+        )
+        self.device_busy_seconds = Gauge(
+            "mqa_device_busy_seconds",
+            "How long the piece of work that has the device has had it.",
+            registry=registry,
+        )
+        self.device_memory_bytes = Gauge(
+            "mqa_device_memory_bytes",
+            "Device memory that the server holds: caches, scratch and graphs.",
+            registry=registry,
+        )
+        self.device_memory_limit_bytes = Gauge(
+            "mqa_device_memory_limit_bytes", "The device's memory.", registry=registry
+        )
+        # Counters start at 0, or an alert on an increase would miss the first.
+        for labels in product(OPERATIONS, _WATCHED):
+            self.requests.labels(*labels)
         self._compiles_seen = compile_count()
         # Looking labels up takes longer than observing.
         self._labelled = cache(lambda metric, *labels: metric.labels(*labels))
 
     def declare_backends(self, backends: Iterable[str]) -> None:
-        """Starts their counters at 0, or an alert on an increase would miss the first."""
         for labels in product(backends, FAMILIES):
             self.backend_checks.labels(*labels)
             self.backend_exclusions.labels(*labels)
@@ -92,13 +110,8 @@ class Metrics:
         self._labelled(self.requests, operation, "OK").inc()
         self._labelled(self.request_seconds, operation).observe(seconds)
 
-    def observe_failure(self, operation: str, error: Exception) -> tuple[grpc.StatusCode, str]:
-        """Returns the status to send."""
-        code, message = status_of(error)
-        if code == grpc.StatusCode.INTERNAL:
-            log.error("%s failed", operation, exc_info=error)
-        self._labelled(self.requests, operation, code.name).inc()
-        return code, message
+    def observe_failure(self, operation: str, status: str) -> None:
+        self._labelled(self.requests, operation, status).inc()
 
     def observe_reply(self, operation: str, reply: Any, stages: Mapping[str, float]) -> None:
         for stage, seconds in stages.items():

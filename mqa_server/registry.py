@@ -1,5 +1,6 @@
 """The named caches on the device. Only the call that has the device creates or deletes one."""
 
+import logging
 import secrets
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from mqa_kernels import Device, InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_server.errors import CacheExists, NoSuchCache, StaleHandle, check_limit
 from mqa_server.specs import Spec
+
+log = logging.getLogger(__name__)
 
 MAX_NAME_LENGTH = 128
 MAX_LAYERS = 1024
@@ -96,11 +99,13 @@ class Registry:
         pool = memory[:, :layer_bytes].view(layers, num_blocks, -1)
         cache = Cache(name, secrets.randbits(63) + 1, spec, pool)
         self._caches = self._caches | {name: cache}
+        log.info("cache created", extra={"cache": name, "bytes": pool.nbytes})
         return cache
 
     def delete(self, handle: pb.CacheHandle) -> None:
         name = (self.find(handle) if handle.epoch else self.named(handle.name)).name
         self._caches = {other: cache for other, cache in self._caches.items() if other != name}
+        log.info("cache deleted", extra={"cache": name})
         torch.cuda.empty_cache()
 
 

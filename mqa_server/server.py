@@ -1,5 +1,6 @@
 """Puts the parts together: the service, health, reflection and the metrics port."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -8,18 +9,29 @@ from typing import Self
 
 import grpc
 import prometheus_client
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2_grpc
+from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 
 from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
 from mqa_kernels import MAX_CONTEXT, MAX_K, MAX_SPLIT_KV
-from mqa_server.config import Config, default_cache_bytes, default_decode_kernel, find_device
+from mqa_server.access import TokenCheck, tls_credentials
+from mqa_server.config import (
+    Config,
+    default_cache_bytes,
+    default_decode_kernel,
+    find_device,
+    memory_in_use,
+    total_memory,
+)
 from mqa_server.config_file import declared_caches
 from mqa_server.dispatch import Dispatcher
+from mqa_server.health import Health
 from mqa_server.lanes import Lanes
 from mqa_server.metrics import Metrics
 from mqa_server.operations.common import Host
+from mqa_server.outcomes import Outcomes
 from mqa_server.registry import Registry
 from mqa_server.service import Service
 from mqa_server.streams import Streams
@@ -27,9 +39,10 @@ from mqa_server.trust import Trust
 from mqa_server.tuning import TuningTable
 from mqa_server.worker import Caller, Stopwatch, Worker
 
+log = logging.getLogger(__name__)
+
 _SPARE_THREADS = 8
 """Beyond those that may wait for the device: for probes, and for refusing what does not fit."""
-_GRACE_SECONDS = 10
 
 
 class Server:
@@ -40,62 +53,54 @@ class Server:
         collectors = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=collectors)
         metrics = Metrics(collectors)
+        outcomes = Outcomes(metrics)
+        declared = declared_caches(Path(config.config_file)) if config.config_file else ()
+        credentials = tls_credentials(config)
+        server = _grpc_server(config, outcomes)
         host = _host(config, metrics)
         self.device = host.device
-        worker = Worker(config.max_queue)
+        self._worker = worker = Worker(config.max_queue, config.max_queue_bytes)
         dispatcher = Dispatcher(host, worker, metrics)
-        streams = Streams(dispatcher, metrics, config.max_streams)
-        metrics.queue_depth.set_function(lambda: worker.queue_depth)
-        metrics.streams.set_function(lambda: len(streams))
-        metrics.cache_limit_bytes.set(host.limits.max_cache_bytes)
-        for kind in ("index", "kv"):
-            metrics.cache_bytes.labels(kind).set_function(partial(host.registry.used_bytes, kind))
-
-        server = grpc.server(
-            ThreadPoolExecutor(
-                config.max_queue + config.max_streams + _SPARE_THREADS,
-                thread_name_prefix="mqa-grpc",
-            ),
-            options=[
-                ("grpc.max_receive_message_length", config.max_request_bytes),
-                # Otherwise a second server could share the port, with other caches behind it.
-                ("grpc.so_reuseport", 0),
-            ],
-        )
-        probes = health.HealthServicer()
-        probes.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(probes, server)
-        reflection.enable_server_reflection(
-            [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-        )
+        streams = Streams(dispatcher, outcomes, config.max_streams)
 
         name = f"[{config.host}]" if ":" in config.host else config.host
         with ExitStack() as running:
+            health = Health(worker, config.hang_seconds)
+            running.callback(health.close)
+            health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
+            _bind_gauges(metrics, host, worker, streams, health)
+            exporter, _ = prometheus_client.start_http_server(config.metrics_port, config.host)
+            exporter.set_app(health.with_probes(prometheus_client.make_wsgi_app(collectors)))
+            running.callback(exporter.server_close)
+            running.callback(exporter.shutdown)
+            self.metrics_url = f"http://{name}:{exporter.server_port}/metrics"
+            log.info("warming up", extra={"metrics_url": self.metrics_url})
+
             running.callback(worker.stop)
             lanes = None
             if config.lane_dir is not None:
                 lanes = Lanes(Path(config.lane_dir), streams, host.limits)
                 running.callback(lanes.stop)
-            service = Service(host, dispatcher, streams, lanes, metrics)
+            service = Service(host, dispatcher, streams, lanes, outcomes)
             service.add_to(server)
-            for request in declared_caches(Path(config.config_file)) if config.config_file else ():
+            for request in declared:
                 service.create_cache(request, Caller(Stopwatch(), lambda: None))
-            exporter, _ = prometheus_client.start_http_server(
-                config.metrics_port, config.host, collectors
-            )
-            running.callback(exporter.server_close)
-            running.callback(exporter.shutdown)
-            port = server.add_insecure_port(f"{name}:{config.port}")
-            server.start()
-            running.callback(lambda: server.stop(_GRACE_SECONDS).wait())
+
+            self.address = f"{name}:{_listen(server, f'{name}:{config.port}', credentials)}"
+            running.callback(lambda: server.stop(config.drain_seconds).wait())
             running.callback(streams.stop)
-            running.callback(probes.enter_graceful_shutdown)
+            running.callback(health.set_draining)
+            health.set_ready()
+            log.info("serving", extra={"address": self.address, "device": self.device.name})
             self._running = running.pop_all()
-        self.address = f"{name}:{port}"
-        self.metrics_url = f"http://{name}:{exporter.server_port}/metrics"
+
+    @property
+    def failure(self) -> str | None:
+        """Why the device takes no more work, if it does not. The process must then restart."""
+        return self._worker.failure
 
     def stop(self) -> None:
-        """Refuses new calls, gives those under way some seconds to finish, and closes the ports."""
+        """Refuses new calls, gives those under way `drain_seconds`, and closes the ports."""
         self._running.close()
 
     def __enter__(self) -> Self:
@@ -103,6 +108,51 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def _grpc_server(config: Config, outcomes: Outcomes) -> grpc.Server:
+    threads = config.max_queue + config.max_streams + _SPARE_THREADS
+    server = grpc.server(
+        ThreadPoolExecutor(threads, thread_name_prefix="mqa-grpc"),
+        interceptors=[] if config.token_file is None else [TokenCheck(config.token_file, outcomes)],
+        # The pool's own queue has no bound.
+        maximum_concurrent_rpcs=2 * threads,
+        options=[
+            ("grpc.max_receive_message_length", config.max_request_bytes),
+            # Otherwise a second server could share the port, with other caches behind it.
+            ("grpc.so_reuseport", 0),
+            # Frees the streams of clients that vanish, and lets clients look for us likewise.
+            ("grpc.keepalive_time_ms", 60_000),
+            ("grpc.http2.max_pings_without_data", 0),
+            ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+        ],
+    )
+    reflection.enable_server_reflection([SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
+    return server
+
+
+def _listen(server: grpc.Server, address: str, credentials: grpc.ServerCredentials | None) -> int:
+    if credentials is None:
+        port = server.add_insecure_port(address)
+    else:
+        port = server.add_secure_port(address, credentials)
+    server.start()
+    return port
+
+
+def _bind_gauges(
+    metrics: Metrics, host: Host, worker: Worker, streams: Streams, health: Health
+) -> None:
+    metrics.ready.set_function(lambda: health.is_ready)
+    metrics.device_healthy.set_function(lambda: health.is_alive)
+    metrics.device_busy_seconds.set_function(lambda: worker.busy_seconds)
+    metrics.device_memory_bytes.set_function(partial(memory_in_use, host.device))
+    metrics.device_memory_limit_bytes.set(total_memory(host.device))
+    metrics.queue_depth.set_function(lambda: worker.queue_depth)
+    metrics.streams.set_function(lambda: len(streams))
+    metrics.cache_limit_bytes.set(host.limits.max_cache_bytes)
+    for kind in ("index", "kv"):
+        metrics.cache_bytes.labels(kind).set_function(partial(host.registry.used_bytes, kind))
 
 
 def _host(config: Config, metrics: Metrics) -> Host:
@@ -116,6 +166,7 @@ def _host(config: Config, metrics: Metrics) -> Host:
         max_caches=config.max_caches,
         max_scratch_bytes=config.max_scratch_bytes,
         max_queue=config.max_queue,
+        max_queue_bytes=config.max_queue_bytes,
         max_split_kv=MAX_SPLIT_KV,
         max_k=MAX_K,
         max_context=MAX_CONTEXT,

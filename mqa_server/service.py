@@ -14,9 +14,9 @@ from mqa_kernels import InvalidArgument
 from mqa_server.dispatch import KERNELS, TRANSFERS, Dispatcher
 from mqa_server.errors import Cancelled, Expired, LimitExceeded, Stopping
 from mqa_server.lanes import Lanes
-from mqa_server.metrics import Metrics
 from mqa_server.operations import blocks
 from mqa_server.operations.common import Host
+from mqa_server.outcomes import Origin, Outcomes
 from mqa_server.registry import Cache
 from mqa_server.specs import parse_spec
 from mqa_server.streams import Streams
@@ -36,14 +36,14 @@ class Service:
         dispatcher: Dispatcher,
         streams: Streams,
         lanes: Lanes | None,
-        metrics: Metrics,
+        outcomes: Outcomes,
     ) -> None:
         self._host = host
         self._registry = host.registry
         self._dispatcher = dispatcher
         self._streams = streams
         self._lanes = lanes
-        self._metrics = metrics
+        self._outcomes = outcomes
 
     def add_to(self, server: grpc.Server) -> None:
         handlers: dict[str, Handler] = {
@@ -65,29 +65,29 @@ class Service:
 
     def _answer(
         self, name: str, handler: Handler, data: bytes, context: grpc.ServicerContext
-    ) -> Any:
+    ) -> bytes:
         stopwatch, kind = Stopwatch(), getattr(pb, f"{name}Request")
         try:
             request, carrier = (
                 decode(kind, data) if name in KERNELS else (kind.FromString(data), Carrier())
             )
-            caller = Caller(stopwatch, partial(_check_present, context), carrier)
+            caller = Caller(stopwatch, partial(_check_present, context), carrier, len(data))
             reply = carrier.encode(handler(request, caller))
         except Exception as error:
-            status = self._metrics.observe_failure(name, error)
-        else:
-            self._metrics.observe_success(name, stopwatch.elapsed)
-            return reply
-        return context.abort(*status)
+            self._outcomes.abort(name, error, context)
+        self._outcomes.succeeded(name, stopwatch.elapsed, partial(Origin.of, context))
+        return reply
 
     def _run_steps(
         self, requests: Iterator[bytes], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
         try:
-            with self._streams.open(context.is_active, context.cancel) as stream:
+            with self._streams.open(
+                Origin.of(context), context.is_active, context.cancel
+            ) as stream:
                 yield from stream.answers(requests)
         except (LimitExceeded, Stopping) as error:
-            context.abort(*self._metrics.observe_failure("RunSteps", error))
+            self._outcomes.abort("RunSteps", error, context)
 
     def _open_lane(self, _: pb.OpenLaneRequest, caller: Caller) -> pb.OpenLaneResponse:
         if self._lanes is None:

@@ -13,8 +13,8 @@ from mqa_kernels.checks import check_int
 from mqa_server.dispatch import Dispatcher
 from mqa_server.errors import Cancelled, Expired, LimitExceeded, Stopping, check_limit
 from mqa_server.fields import optional_field
-from mqa_server.metrics import Metrics
 from mqa_server.operations.prepared import Step
+from mqa_server.outcomes import Origin, Outcomes
 from mqa_server.worker import Caller, Stopwatch
 
 
@@ -22,12 +22,15 @@ class Stream:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        metrics: Metrics,
+        outcomes: Outcomes,
+        origin: Origin,
         is_connected: Callable[[], bool],
         lane: Carrier | None,
     ) -> None:
         self._dispatcher = dispatcher
-        self._metrics = metrics
+        self._outcomes = outcomes
+        self._origin = origin
+        self._calls = 0
         self._is_connected = is_connected
         self._lane = lane
         self._steps: dict[int, Step] = {}
@@ -38,6 +41,7 @@ class Stream:
         """A request that was too large to keep arrives as its error."""
         for request in requests:
             self.is_busy = True
+            self._calls += 1
             yield self._answer(request)
             self.is_busy = False
             if self.is_stopping:
@@ -55,16 +59,20 @@ class Stream:
             if kind is None:
                 raise InvalidArgument("call is missing; it must be logits, select or attend")
             name = kind.capitalize()
-            caller = Caller(stopwatch, self._presence(request.timeout), carrier)
+            caller = Caller(stopwatch, self._presence(request.timeout), carrier, len(data))
             outcome = getattr(response, kind)
             self._dispatcher.kernel(name, getattr(request, kind), outcome, caller, step)
             self._dispatcher.finish(name, outcome, caller)
-            self._metrics.observe_success(name, stopwatch.elapsed)
+            self._outcomes.succeeded(name, stopwatch.elapsed, self._call_origin)
             return carrier.encode(response)
         except Exception as error:
-            code, message = self._metrics.observe_failure(name, error)
-            failure = pb.Failure(code=code.value[0], message=message)
+            origin = self._call_origin()
+            code, message = self._outcomes.failed(name, error, origin)
+            failure = pb.Failure(code=code.value[0], message=message, request_id=origin.request_id)
             return pb.RunStepsResponse(failure=failure).SerializeToString()
+
+    def _call_origin(self) -> Origin:
+        return self._origin._replace(request_id=f"{self._origin.request_id}/{self._calls}")
 
     def _step(self, request: pb.RunStepsRequest) -> Step | None:
         if not request.HasField("step"):
@@ -95,9 +103,9 @@ class Stream:
 class Streams:
     """The open streams and lanes. Each takes a thread, so their number is bounded."""
 
-    def __init__(self, dispatcher: Dispatcher, metrics: Metrics, limit: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, outcomes: Outcomes, limit: int) -> None:
         self._dispatcher = dispatcher
-        self._metrics = metrics
+        self._outcomes = outcomes
         self._limit = limit
         self._lock = threading.Lock()
         self._hang_ups: dict[Stream, Callable[[], object]] = {}
@@ -114,12 +122,13 @@ class Streams:
     @contextmanager
     def open(
         self,
+        origin: Origin,
         is_connected: Callable[[], bool],
         hang_up: Callable[[], object],
         memory: memoryview | None = None,
     ) -> Iterator[Stream]:
         with nullcontext() if memory is None else self._dispatcher.sharing(memory) as lane:
-            stream = Stream(self._dispatcher, self._metrics, is_connected, lane)
+            stream = Stream(self._dispatcher, self._outcomes, origin, is_connected, lane)
             with self._lock:
                 self.check_room()
                 self._hang_ups[stream] = hang_up

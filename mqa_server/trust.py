@@ -98,7 +98,7 @@ class Trust:
             order = self._rank(variant.timed, checks)
         for backend in order:
             if self._passes(variant, backend, checks):
-                log.info("%r serves %s", backend, variant)
+                log.info("back end chosen", extra={"backend": backend, "variant": str(variant)})
                 break
         torch.cuda.empty_cache()
 
@@ -130,7 +130,8 @@ class Trust:
         self._verdicts.put((variant, backend), verdict)
         if not verdict.passed:
             self._metrics.backend_exclusions.labels(backend, variant.family).inc()
-            log.error("%r is excluded for %s: %s", backend, variant, verdict.failure)
+            fields = {"backend": backend, "variant": str(variant), "error": verdict.failure}
+            log.error("back end excluded", extra=fields)
 
     def _rank(self, variant: Reader, checks: Callable[..., Check]) -> list[Backend]:
         """Those that pass, by speed. The rest follow: they may yet pass for another variant."""

@@ -3,15 +3,19 @@
 A call runs on the thread that received it, because waking another costs more than most kernels.
 """
 
+import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from mqa_client.wire.carriers import Carrier
+from mqa_kernels.conformance import DeviceLost
 from mqa_server.errors import Stopping, check_limit
+
+log = logging.getLogger(__name__)
 
 
 class Stopwatch:
@@ -37,23 +41,38 @@ class Caller(NamedTuple):
     """Raises if the caller has cancelled, or its deadline has passed."""
     carrier: Carrier = Carrier()
     """How the call's tensors came, and how its results go back."""
+    request_bytes: int = 0
+
+
+class _Waiter(NamedTuple):
+    gate: threading.Lock
+    request_bytes: int
 
 
 class Worker:
-    def __init__(self, max_queue: int) -> None:
+    def __init__(self, max_queue: int, max_queue_bytes: int) -> None:
         self._max_queue = max_queue
+        self._max_queue_bytes = max_queue_bytes
         self._lock = threading.Lock()
-        self._waiting: deque[threading.Lock] = deque()
-        self._busy = False
+        self._waiting: deque[_Waiter] = deque()
+        self._busy_since: float | None = None
         self._stopped = False
+        self.failure: str | None = None
+        """Why the device takes no more work. Only a new process can use it again."""
 
     @property
     def queue_depth(self) -> int:
         return len(self._waiting)
 
+    @property
+    def busy_seconds(self) -> float:
+        """How long the piece of work that has the device has had it."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
     @contextmanager
     def turn(
-        self, admit: Callable[[], None], *, may_queue: bool = False
+        self, admit: Callable[[], None], request_bytes: int, *, may_queue: bool = False
     ) -> Iterator[Callable[[], None]]:
         """Waits for the device, then calls `admit`, which raises to drop the call.
 
@@ -62,42 +81,62 @@ class Worker:
         """
 
         def pause() -> None:
-            if self._waiting:
-                self._release()
-                self._acquire(is_new=False)
+            self._release()
+            self._acquire(request_bytes, is_new=False)
             admit()
 
-        self._acquire(is_new=not may_queue)
+        self._acquire(request_bytes, is_new=not may_queue)
         try:
             admit()
             yield pause
         finally:
             self._release()
 
+    def fail(self, reason: str) -> None:
+        """Turns away all who wait, and all who come."""
+        with self._lock:
+            if self.failure is not None:
+                return
+            self.failure = reason
+            while self._waiting:
+                self._waiting.popleft().gate.release()
+        log.error("the device has failed", extra={"error": reason})
+
+    def check_alive(self) -> None:
+        if self.failure is not None:
+            raise DeviceLost(f"the device has failed, and the server must restart: {self.failure}")
+
     def stop(self) -> None:
         """Refuses new calls, and waits for the others."""
         self._stopped = True
-        self._acquire(is_new=False)
-        self._release()
+        with suppress(DeviceLost):
+            self._acquire(0, is_new=False)
+            self._release()
 
-    def _acquire(self, *, is_new: bool) -> None:
+    def _acquire(self, request_bytes: int, *, is_new: bool) -> None:
         with self._lock:
+            self.check_alive()
             if is_new and self._stopped:
                 raise Stopping("the server is stopping")
-            if not self._busy:
-                self._busy = True
+            if self._busy_since is None:
+                self._busy_since = time.monotonic()
                 return
-            if is_new:
-                waiting = len(self._waiting) + 1
-                check_limit("the number of waiting calls", waiting, "max_queue", self._max_queue)
+            if is_new and self._waiting:
+                self._check_room(request_bytes)
             gate = threading.Lock()
             gate.acquire()
-            self._waiting.append(gate)
+            self._waiting.append(_Waiter(gate, request_bytes))
         gate.acquire()
+        self.check_alive()
+
+    def _check_room(self, request_bytes: int) -> None:
+        count = len(self._waiting) + 1
+        check_limit("the number of waiting calls", count, "max_queue", self._max_queue)
+        size = request_bytes + sum(waiter.request_bytes for waiter in self._waiting)
+        check_limit("the size of the waiting calls", size, "max_queue_bytes", self._max_queue_bytes)
 
     def _release(self) -> None:
         with self._lock:
+            self._busy_since = time.monotonic() if self._waiting else None
             if self._waiting:
-                self._waiting.popleft().release()
-            else:
-                self._busy = False
+                self._waiting.popleft().gate.release()

@@ -1,5 +1,6 @@
 """The client of mqa-server. It needs neither torch nor Triton."""
 
+from mqa_client.access import Tls
 from mqa_client.async_client import (
     AsyncClient,
     AsyncIndexCache,
@@ -27,6 +28,7 @@ from mqa_client.errors import (
     NotFound,
     ResourceExhausted,
     StaleHandle,
+    Unauthenticated,
     Unavailable,
     Unsupported,
 )
@@ -82,6 +84,8 @@ __all__ = [
     "ServerInfo",
     "StaleHandle",
     "Timings",
+    "Tls",
+    "Unauthenticated",
     "Unavailable",
     "Unsupported",
 ]

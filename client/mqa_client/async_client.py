@@ -2,8 +2,9 @@
 
 from typing import Self
 
-from mqa_client.calling import DEFAULT_TIMEOUT, awaitable
+from mqa_client.calling import awaitable
 from mqa_client.calls import attention, blocks, indexer, server
+from mqa_client.connecting import Connecting
 from mqa_client.handles import Inline, Resident, Step, opens
 from mqa_client.inline import InlineCaches
 from mqa_client.transport.asynchronous import AsyncTransport
@@ -48,23 +49,14 @@ class AsyncInlineKVCache(Inline):
     attend = awaitable(attention.attend)
 
 
-class AsyncClient(InlineCaches[AsyncInlineIndexCache, AsyncInlineKVCache]):
-    """A connection to one server. `timeout` is the seconds that a call may take by default.
-
-    With `lane`, kernel calls go through shared memory, to a server on this node that offers it.
-    """
+class AsyncClient(
+    InlineCaches[AsyncInlineIndexCache, AsyncInlineKVCache], Connecting[AsyncTransport]
+):
+    """A connection to one server."""
 
     _opener = server.Opener(AsyncIndexCache, AsyncKVCache)
     _inline_index, _inline_kv = AsyncInlineIndexCache, AsyncInlineKVCache
-
-    def __init__(
-        self,
-        address: str = "localhost:50051",
-        *,
-        timeout: float | None = DEFAULT_TIMEOUT,
-        lane: bool = False,
-    ) -> None:
-        self._connection = self._transport = AsyncTransport(address, timeout, lane)
+    _transport_class = AsyncTransport
 
     info = awaitable(server.info)
     create_index_cache = awaitable(_opener.create_index_cache)

@@ -2,8 +2,9 @@
 
 from typing import Self
 
-from mqa_client.calling import DEFAULT_TIMEOUT, blocking
+from mqa_client.calling import blocking
 from mqa_client.calls import attention, blocks, indexer, server
+from mqa_client.connecting import Connecting
 from mqa_client.handles import Inline, Resident, Step, opens
 from mqa_client.inline import InlineCaches
 from mqa_client.transport.blocking import BlockingTransport
@@ -48,23 +49,12 @@ class InlineKVCache(Inline):
     attend = blocking(attention.attend)
 
 
-class Client(InlineCaches[InlineIndexCache, InlineKVCache]):
-    """A connection to one server. `timeout` is the seconds that a call may take by default.
-
-    With `lane`, kernel calls go through shared memory, to a server on this node that offers it.
-    """
+class Client(InlineCaches[InlineIndexCache, InlineKVCache], Connecting[BlockingTransport]):
+    """A connection to one server."""
 
     _opener = server.Opener(IndexCache, KVCache)
     _inline_index, _inline_kv = InlineIndexCache, InlineKVCache
-
-    def __init__(
-        self,
-        address: str = "localhost:50051",
-        *,
-        timeout: float | None = DEFAULT_TIMEOUT,
-        lane: bool = False,
-    ) -> None:
-        self._connection = self._transport = BlockingTransport(address, timeout, lane)
+    _transport_class = BlockingTransport
 
     info = blocking(server.info)
     create_index_cache = blocking(_opener.create_index_cache)

@@ -1,10 +1,18 @@
 """The errors that the client raises."""
 
+from typing import Any
+
 import grpc
+
+from mqa_client.wire import REQUEST_ID
+from mqa_client.wire import service_pb2 as pb
 
 
 class MqaError(Exception):
     """The base of them all. Raised itself for a fault in the server."""
+
+    request_id: str | None = None
+    """Finds the call in the server's log. None if the server did not answer."""
 
 
 class InvalidArgument(MqaError, ValueError):
@@ -34,12 +42,19 @@ class Unsupported(MqaError):
     """The call's back end failed its check on the server's device, or the server lacks the call."""
 
 
+class Unauthenticated(MqaError):
+    """The server wants a bearer token, and got none that it knows."""
+
+
 class DeadlineExceeded(MqaError, TimeoutError):
     """No reply came in time. A write may or may not have happened."""
 
 
 class Unavailable(MqaError, ConnectionError):
-    """The server cannot be reached, or is stopping. A write may or may not have happened."""
+    """The server cannot be reached, is stopping, or has lost its device; or TLS failed.
+
+    A write may or may not have happened.
+    """
 
 
 _BY_CODE: dict[grpc.StatusCode, type[MqaError]] = {
@@ -49,6 +64,7 @@ _BY_CODE: dict[grpc.StatusCode, type[MqaError]] = {
     grpc.StatusCode.ALREADY_EXISTS: AlreadyExists,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhausted,
     grpc.StatusCode.UNIMPLEMENTED: Unsupported,
+    grpc.StatusCode.UNAUTHENTICATED: Unauthenticated,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceeded,
     grpc.StatusCode.UNAVAILABLE: Unavailable,
     grpc.StatusCode.CANCELLED: Unavailable,
@@ -59,8 +75,18 @@ def from_rpc_error(error: grpc.RpcError) -> MqaError:
     message = error.details() or ""
     if "Received message larger than max" in message:  # gRPC's own words
         message += "; the limit is max_request_bytes"
-    return _BY_CODE.get(error.code(), MqaError)(message)
+    trailers: Any = error.trailing_metadata() or ()
+    request_id = next((value for key, value in trailers if key == REQUEST_ID), None)
+    return _identified(_BY_CODE.get(error.code(), MqaError)(message), request_id)
 
 
-def from_failure(code: int, message: str) -> MqaError:
-    return next((kind for c, kind in _BY_CODE.items() if c.value[0] == code), MqaError)(message)
+def from_failure(failure: pb.Failure) -> MqaError:
+    kind = next((kind for c, kind in _BY_CODE.items() if c.value[0] == failure.code), MqaError)
+    return _identified(kind(failure.message), failure.request_id)
+
+
+def _identified(error: MqaError, request_id: str | None) -> MqaError:
+    if request_id:
+        error.request_id = request_id
+        error.add_note(f"request id: {request_id}")
+    return error

@@ -72,6 +72,7 @@ class Limits:
     max_context: int
     max_streams: int
     lane_bytes: int
+    max_queue_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,11 @@
 
 import json
 import threading
+from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from statistics import median
 from time import perf_counter
 from typing import Annotated, NamedTuple
@@ -17,7 +19,7 @@ from rich.table import Table
 from mqa_client import Client, MqaError, Timings
 from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_choice
-from mqa_server.cli import workload
+from mqa_server.cli import common, workload
 from mqa_server.cli.common import AddressOption, exit_on
 from mqa_server.cli.workload import Shape, Workload
 
@@ -69,17 +71,23 @@ def bench(
     next_n: workload.NextN = Shape.next_n,
     batch: workload.Batches = None,
     context: workload.Contexts = None,
+    token_file: common.TokenFile = None,
+    ca_file: common.CaFile = None,
+    cert_file: common.CertFile = None,
+    key_file: common.KeyFile = None,
+    server_name: common.ServerName = None,
 ) -> None:
     """Put a bounded load on a running server, and report latency and throughput."""
     errors = (MqaError, InvalidArgument)
-    with exit_on(*errors), workload.interrupt_on_sigterm(), Client(address) as client:
+    access = common.access_of(command.params)
+    with exit_on(*errors), common.interrupt_on_sigterm(), Client(address, **access) as client:
         check_choice("path", path, workload.PATHS)
         shapes = workload.shapes_of(command.params)
         device = client.info().device_name
-        results = []
+        connect, results = partial(workload.connect, address, path, **access), []
         for shape in shapes:
             with workload.temporary_workload(client, shape) as load:
-                results.append(measure(address, load, path, concurrency, calls, warmup))
+                results.append(measure(connect, load, path, concurrency, calls, warmup))
     if as_json:
         run = {"device": device, "path": path, "concurrency": concurrency}
         typer.echo(json.dumps({**run, "results": [asdict(one) for one in results]}, indent=2))
@@ -89,11 +97,16 @@ def bench(
 
 
 def measure(
-    address: str, load: Workload, path: str, concurrency: int, calls: int, warmup: int
+    connect: Callable[[], Client],
+    load: Workload,
+    path: str,
+    concurrency: int,
+    calls: int,
+    warmup: int,
 ) -> Measurement:
     """Shares `calls` between `concurrency` threads, each with a client of its own."""
     with ExitStack() as stack:
-        clients = [stack.enter_context(workload.connect(address, path)) for _ in range(concurrency)]
+        clients = [stack.enter_context(connect()) for _ in range(concurrency)]
         loads = [load.on(client) for client in clients]
         _run_together(loads, path, warmup * load.shape.layers * concurrency)
         start = perf_counter()

@@ -1,13 +1,15 @@
 """What the commands share."""
 
 import os
-from collections.abc import Iterator
+import signal
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from mqa_client import Tls
 from mqa_kernels import InvalidArgument
 
 AddressOption = Annotated[
@@ -16,6 +18,25 @@ AddressOption = Annotated[
 DeviceOption = Annotated[
     str, typer.Option(envvar="MQA_DEVICE", help="auto, cpu or cuda:N (AMD too).")
 ]
+
+
+def _access(variable: str, help: str) -> Any:
+    return typer.Option(envvar=variable, help=help, rich_help_panel="Access")
+
+
+TokenFile = Annotated[Path | None, _access("MQA_TOKEN_FILE", "Holds the bearer token.")]
+CaFile = Annotated[Path | None, _access("MQA_CA_FILE", "Use TLS, and trust these authorities.")]
+CertFile = Annotated[Path | None, _access("MQA_CERT_FILE", "A certificate for mutual TLS.")]
+KeyFile = Annotated[Path | None, _access("MQA_KEY_FILE", "The certificate's private key.")]
+ServerName = Annotated[
+    str | None, _access("MQA_SERVER_NAME", "Use TLS, and expect this name in the certificate.")
+]
+
+
+def access_of(params: Mapping[str, Any]) -> dict[str, Any]:
+    """A client's arguments, from a command's access options."""
+    tls = {name: params[name] for name in ("ca_file", "cert_file", "key_file", "server_name")}
+    return {"token_file": params["token_file"], "tls": Tls(**tls) if any(tls.values()) else None}
 
 
 def check_output(path: Path) -> None:
@@ -32,3 +53,13 @@ def exit_on(*kinds: type[Exception]) -> Iterator[None]:
     except kinds as error:
         typer.echo(f"mqa-server: {error}", err=True)
         raise typer.Exit(1) from None
+
+
+@contextmanager
+def interrupt_on_sigterm() -> Iterator[None]:
+    """So that a command that is told to stop still cleans up."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

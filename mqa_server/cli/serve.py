@@ -2,20 +2,25 @@
 
 import logging
 import os
-import signal
 import threading
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from mqa_client.wire import WireError
 from mqa_kernels import InvalidArgument
-from mqa_server.cli.common import DeviceOption, exit_on
+from mqa_server.cli.common import DeviceOption, exit_on, interrupt_on_sigterm
 from mqa_server.config import Config
 from mqa_server.errors import Excluded, LimitExceeded
+from mqa_server.logs import LogFormat, LogLevel, log_to_stderr
 from mqa_server.server import Server
 
-log = logging.getLogger("mqa_server")
+log = logging.getLogger(__name__)
+
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 def _option(variable: str, help: str) -> Any:
@@ -65,6 +70,9 @@ def serve(
     max_queue: Annotated[
         int, _option("MQA_MAX_QUEUE", "Calls that may wait for the device.")
     ] = Config.max_queue,
+    max_queue_bytes: Annotated[
+        int, _option("MQA_MAX_QUEUE_BYTES", "The requests that wait, together.")
+    ] = Config.max_queue_bytes,
     max_streams: Annotated[
         int, _option("MQA_MAX_STREAMS", "Open streams and lanes.")
     ] = Config.max_streams,
@@ -85,23 +93,52 @@ def serve(
         list[int] | None,
         typer.Option("--cpu", envvar="MQA_CPU", help="Run only on this CPU. Repeatable."),
     ] = None,
+    hang_seconds: Annotated[
+        float,
+        _option("MQA_HANG_SECONDS", "Work that holds the device this long fails liveness."),
+    ] = Config.hang_seconds,
+    drain_seconds: Annotated[
+        float, _option("MQA_DRAIN_SECONDS", "Time for calls under way to finish, on SIGTERM.")
+    ] = Config.drain_seconds,
+    token_file: Annotated[
+        Path | None, _option("MQA_TOKEN_FILE", "Require one of these bearer tokens, one to a line.")
+    ] = None,
+    tls_cert_file: Annotated[
+        Path | None, _option("MQA_TLS_CERT_FILE", "Serve TLS with this PEM certificate chain.")
+    ] = None,
+    tls_key_file: Annotated[
+        Path | None, _option("MQA_TLS_KEY_FILE", "The certificate's private key.")
+    ] = None,
+    tls_client_ca_file: Annotated[
+        Path | None,
+        _option("MQA_TLS_CLIENT_CA_FILE", "Require client certificates from these authorities."),
+    ] = None,
+    log_format: Annotated[LogFormat, _option("MQA_LOG_FORMAT", "The form of a line.")] = "text",
+    log_level: Annotated[LogLevel, _option("MQA_LOG_LEVEL", "debug logs every call.")] = "info",
 ) -> None:
     """Serve until SIGINT or SIGTERM."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log_to_stderr(log_format, log_level)
     # gRPC reports a port in use as a RuntimeError.
-    with exit_on(InvalidArgument, LimitExceeded, Excluded, MemoryError, OSError, RuntimeError):
-        if cpus:
-            os.sched_setaffinity(0, cpus)  # Threads started later inherit it.
-        server = Server(Config(**{k: v for k, v in context.params.items() if k != "cpus"}))
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-    with server:
-        log.info(
-            "serving %s on %s, with metrics at %s",
-            server.device.name,
-            server.address,
-            server.metrics_url,
-        )
-        stop.wait()
-        log.info("stopping")
+    errors = (
+        InvalidArgument,
+        WireError,
+        LimitExceeded,
+        Excluded,
+        MemoryError,
+        OSError,
+        RuntimeError,
+    )
+    server = None
+    with suppress(KeyboardInterrupt), interrupt_on_sigterm():
+        with exit_on(*errors):
+            if cpus:
+                os.sched_setaffinity(0, cpus)  # Threads started later inherit it.
+            config = Config(**{field.name: context.params[field.name] for field in fields(Config)})
+            server = Server(config)
+        with server:
+            if host not in _LOOPBACK and token_file is None and tls_client_ca_file is None:
+                log.warning("anyone who can reach the port can read and change the caches")
+            threading.Event().wait()
+    log.info("stopped")
+    if server and server.failure:
+        os._exit(1)  # Python would wait for a hung call's thread.

@@ -16,7 +16,7 @@ from mqa_client import Client, MqaError, ResourceExhausted
 from mqa_client.wire.tensors import Array
 from mqa_kernels import MAX_SPLIT_KV, Backend, InvalidArgument
 from mqa_kernels.checks import check_int
-from mqa_server.cli import workload
+from mqa_server.cli import common, workload
 from mqa_server.cli.common import AddressOption, check_output, exit_on
 from mqa_server.cli.workload import Shape, Workload
 from mqa_server.tuning import SCHEDULES, Key, TuningTable, bucket
@@ -59,10 +59,16 @@ def tune(
     next_n: workload.NextN = Shape.next_n,
     batch: workload.Batches = None,
     context: workload.Contexts = None,
+    token_file: common.TokenFile = None,
+    ca_file: common.CaFile = None,
+    cert_file: common.CertFile = None,
+    key_file: common.KeyFile = None,
+    server_name: common.ServerName = None,
 ) -> None:
     """Find the fastest SplitKV or schedule for some shapes on a running server."""
     errors = (MqaError, InvalidArgument, Disagreement, OSError)
-    with exit_on(*errors), workload.interrupt_on_sigterm(), Client(address) as client:
+    access = common.access_of(command.params)
+    with exit_on(*errors), common.interrupt_on_sigterm(), Client(address, **access) as client:
         # Of the shapes that share an entry, the largest is measured.
         shapes = {_key(shape): shape for shape in workload.shapes_of(command.params)}
         splits = [check_int("split_kv", split, 1, MAX_SPLIT_KV) for split in split_kv or SPLITS]

@@ -1,6 +1,5 @@
 """Decode calls of a given shape on a temporary cache of random data, for `tune` and `bench`."""
 
-import signal
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -119,9 +118,9 @@ class Workload:
             yield lambda layer=0, **options: method(layer=layer, **self.arguments, **options)
 
 
-def connect(address: str, path: str = "unary") -> Client:
+def connect(address: str, path: str = "unary", **access: Any) -> Client:
     check_choice("path", path, PATHS)
-    return Client(address, lane=True) if path == "lane" else Client(address)
+    return Client(address, lane=path == "lane", **access)
 
 
 @contextmanager
@@ -222,13 +221,3 @@ def shapes_of(options: Mapping[str, Any]) -> list[Shape]:
         for batch in sorted(set(batches))
         for context in sorted(set(contexts))
     ]
-
-
-@contextmanager
-def interrupt_on_sigterm() -> Iterator[None]:
-    """So that a command that is told to stop still deletes its cache."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -1,48 +1,31 @@
 import json
-import os
 import re
-import signal
-import subprocess
-import sys
 
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks.processes import ServerProcess
 from mqa_client import Client, InvalidArgument
 from mqa_kernels.indexer import torch_backend
 from mqa_server.cli import app
 from tests.service.support import index_call
-from tests.support import ROOT
 
 
 def test_serve_takes_flags_and_variables_and_stops_on_sigterm():
-    paths = os.pathsep.join(str(ROOT / folder) for folder in ("", "kernels", "client"))
     variables = {
         "MQA_MAX_ROWS": "7",
         "MQA_MAX_QUEUE": "9",
         "ATOM_USE_UNIFIED_ATTN": "0",
         "TRITON_INTERPRET": "0",
     }
-    environment = (
-        os.environ
-        | variables
-        | {"PYTHONPATH": f"{paths}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
-    )
-    flags = ["--port=0", "--metrics-port=0", "--device=cpu", "--max-queue=3"]
-    command = [sys.executable, "-m", "mqa_server", "serve", *flags]
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            address = next(
-                m[1] for line in process.stderr if (m := re.search(r" on (127\S+),", line))
-            )
-            with Client(address) as client:
-                cache = client.create_index_cache("index", layers=1, num_blocks=2)
-                with pytest.raises(InvalidArgument, match="backend on cpu is 'triton'"):
-                    cache.logits(**index_call(), backend="triton")
-            info = json.loads(CliRunner().invoke(app, ["info", "--address", address]).output)
-        finally:
-            process.send_signal(signal.SIGTERM)
-        assert process.wait(30) == 0
+    with ServerProcess("--device=cpu", "--max-queue=3", env=variables) as server:
+        with Client(server.address) as client:
+            cache = client.create_index_cache("index", layers=1, num_blocks=2)
+            with pytest.raises(InvalidArgument, match="backend on cpu is 'triton'"):
+                cache.logits(**index_call(), backend="triton")
+        info = json.loads(CliRunner().invoke(app, ["info", "--address", server.address]).output)
+        server.terminate()
+        assert server.wait(30) == 0
     assert (info["limits"]["max_rows"], info["limits"]["max_queue"]) == (7, 3)
     assert (info["decode_kernel"], info["caches"][0]["name"]) == ("paged_decode", "index")
 
@@ -52,6 +35,8 @@ def test_serve_takes_flags_and_variables_and_stops_on_sigterm():
     [
         ("--device=cuda:99", {}, "device is 'cuda:99'"),
         ("--max-queue=0", {}, "max_queue is 0"),
+        ("--hang-seconds=nan", {}, "hang_seconds is nan"),
+        ("--drain-seconds=-1", {}, "drain_seconds is -1"),
         ("--backend=fast", {}, "backend is 'fast'"),
         ("--device=cpu", {"MQA_BACKEND": "gluon"}, "backend on cpu is 'gluon'"),
         ("--decode-kernel=fast", {}, "decode_kernel is 'fast'"),

@@ -57,7 +57,8 @@ def test_a_wrong_kernel_is_excluded_logged_and_counted(start, saboteur, caplog):
     assert (result.backend, result.logits.tolist()) == ("gluon", [[1, 2, 3]])
     assert index.select(**index_call(), k=1).backend == "gluon"
     assert exclusions(server) == exclusions(server, backend="triton", family="indexer") == 1
-    assert "'triton' is excluded for indexer: fp8_e4m3fn plain 64×128, heads=8" in caplog.text
+    logged = [(record.message, record.backend, record.variant) for record in caplog.records]
+    assert ("back end excluded", "triton", "indexer: fp8_e4m3fn plain 64×128, heads=8") in logged
     [exclusion] = client.info().exclusions
     assert exclusion.backend == "triton"
     assert "the error is 1.0e-02; the limit is 1e-05" in exclusion.reason

@@ -18,14 +18,15 @@ from mqa_client.transport.base import (
     link_errors,
     unary_reply,
 )
+from mqa_client.transport.retries import Retries
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import FRAME_HEADER, frame
 
 
 class _Stream(Link):
-    def __init__(self, run_steps: Any) -> None:
+    def __init__(self, call: Any) -> None:
         super().__init__()
-        self._call = run_steps()
+        self._call = call
 
     async def exchange(self, request: bytes) -> Any:
         # If the stream has ended, the read says why.
@@ -80,9 +81,19 @@ class _Lane(Link):
 
 
 class AsyncTransport(Transport[_Stream | _Lane]):
-    _open_channel = staticmethod(grpc.aio.insecure_channel)
+    _grpc = grpc.aio
 
     async def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
+        retries = Retries(rpc, self._retries)
+        while True:
+            try:
+                return await self._send_once(retries.rpc, step)
+            except (grpc.RpcError, Unavailable) as error:
+                if self._closed:
+                    raise
+                await asyncio.sleep(retries.pause_after(error))
+
+    async def _send_once(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         with self._fenced(rpc):
             if not self._needs_link(rpc, step):
                 return unary_reply(rpc, await self._unary(rpc))
@@ -99,5 +110,5 @@ class AsyncTransport(Transport[_Stream | _Lane]):
 
     async def _new_link(self) -> _Stream | _Lane:
         if self._lane:
-            return await _Lane.connect(await self.send(Rpc(pb.OpenLaneRequest(), None)))
-        return _Stream(self._rpc("RunSteps"))
+            return await _Lane.connect(await self._send_once(Rpc(pb.OpenLaneRequest(), None)))
+        return _Stream(self._start("RunSteps"))

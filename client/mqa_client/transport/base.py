@@ -6,24 +6,35 @@ import random
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import grpc
 
+from mqa_client.access import Access
 from mqa_client.calling import Rpc
 from mqa_client.errors import DeadlineExceeded, MqaError, Unavailable, from_failure
+from mqa_client.transport.retries import is_write
 from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.carriers import Attachment, Carrier, SharedMemory, decode
 from mqa_client.wire.steps import MAX_ABANDONED, STEPS_PER_STREAM, layer_tensor
 from mqa_client.wire.tensors import Array
 
-# The server limits requests and replies.
-_CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
+_CHANNEL_OPTIONS = [
+    # The server limits requests and replies.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    # Find a restarted server within a second, at a new address too. gRPC would take minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # A node that vanishes closes no connection.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 _KERNELS = {pb.LogitsRequest: "logits", pb.SelectRequest: "select", pb.AttendRequest: "attend"}
-_WRITES = (pb.WriteRequest, pb.ImportBlocksRequest, pb.CopyBlocksRequest)
 _HANDSHAKE_SECONDS = 10
 _MAX_IDLE_LINKS = 8
 """Each takes one of the server's `max_streams`, which all clients share."""
@@ -70,12 +81,17 @@ L = TypeVar("L", bound=Link)
 class Transport(Generic[L]):
     """Opens its channel on first use, as an asyncio channel belongs to the loop that runs then."""
 
-    _open_channel: Callable[..., Any]
+    _grpc: Any
+    """`grpc` or `grpc.aio`."""
 
-    def __init__(self, address: str, timeout: float | None, lane: bool) -> None:
+    def __init__(
+        self, address: str, timeout: float | None, lane: bool, retries: int, access: Access
+    ) -> None:
         self.timeout = timeout
         self._address = address
         self._lane = lane
+        self._retries = retries
+        self._access = access
         self._lock = threading.Lock()
         self._channel: Any = None
         self._methods: dict[str, Any] = {}
@@ -83,22 +99,31 @@ class Transport(Generic[L]):
         self._idle: list[L] = []
         self._abandoned: deque[int] = deque(maxlen=MAX_ABANDONED)
 
-    def _rpc(self, name: str) -> Any:
+    def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
+        raise NotImplementedError
+
+    def _open_channel(self) -> Any:
+        options = [*_CHANNEL_OPTIONS, *self._access.channel_options]
+        if self._access.credentials is None:
+            return self._grpc.insecure_channel(self._address, options)
+        return self._grpc.secure_channel(self._address, self._access.credentials, options)
+
+    def _start(self, name: str, *request: object, timeout: float | None = None) -> Any:
         with self._lock:
             if self._closed:
                 raise MqaError("the client is closed")
             if self._channel is None:
-                self._channel = self._open_channel(self._address, _CHANNEL_OPTIONS)
+                self._channel = self._open_channel()
             if name not in self._methods:
                 arity = "stream_stream" if name == "RunSteps" else "unary_unary"
                 self._methods[name] = getattr(self._channel, arity)(f"/{SERVICE}/{name}")
-            return self._methods[name]
+        return self._methods[name](*request, timeout=timeout, metadata=self._access.metadata())
 
     def _unary(self, rpc: Rpc) -> Any:
         """Starts a call. `unary_reply` reads its bytes."""
         carrier = Carrier() if rpc.tensors is None else Attachment()
         data = _encode(rpc.request, rpc.request, rpc, carrier)
-        return self._rpc(_method(rpc))(data, timeout=rpc.timeout)
+        return self._start(_method(rpc), data, timeout=rpc.timeout)
 
     def _needs_link(self, rpc: Rpc, step: pb.Step | None) -> bool:
         return step is not None or (self._lane and rpc.tensors is not None)
@@ -128,7 +153,7 @@ class Transport(Generic[L]):
     def _fenced(self, rpc: Rpc) -> Iterator[None]:
         """Tells the server, with each write, of earlier writes that must no longer land."""
         request: Any = rpc.request
-        if not (isinstance(request, _WRITES) or "keys" in (rpc.tensors or ())):
+        if not is_write(rpc):
             yield
             return
         with self._lock:
@@ -166,7 +191,7 @@ def unary_reply(rpc: Rpc, data: bytes) -> Any:
 
 def checked(outcome: tuple[Any, dict[str, Array]]) -> tuple[Any, dict[str, Array]]:
     if isinstance(failure := outcome[0], pb.Failure):
-        raise from_failure(failure.code, failure.message)
+        raise from_failure(failure)
     return outcome
 
 

@@ -5,13 +5,15 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakSet, finalize
 
 import grpc
 
 from mqa_client.calling import Rpc
-from mqa_client.errors import DeadlineExceeded
+from mqa_client.errors import DeadlineExceeded, Unavailable
 from mqa_client.transport.base import (
     Link,
     Transport,
@@ -21,6 +23,7 @@ from mqa_client.transport.base import (
     link_errors,
     unary_reply,
 )
+from mqa_client.transport.retries import Retries
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import frame, frame_size, receive, spin_until_readable
 
@@ -28,7 +31,7 @@ _WATCH_SECONDS = 0.05
 
 
 class _Stream(Link):
-    def __init__(self, run_steps: Any) -> None:
+    def __init__(self, run_steps: Callable[..., Any]) -> None:
         super().__init__()
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._call = run_steps(iter(self._requests.get, None))
@@ -42,6 +45,8 @@ class _Stream(Link):
         self._requests.put(request)
         try:
             return next(self._call)
+        except StopIteration:
+            raise Unavailable("the server ended the stream") from None
         except grpc.RpcError:
             if self._expired:
                 raise DeadlineExceeded("no reply came in time") from None
@@ -96,14 +101,24 @@ class _Lane(Link):
 
 
 class BlockingTransport(Transport[_Stream | _Lane]):
-    _open_channel = staticmethod(grpc.insecure_channel)
+    _grpc = grpc
 
-    def __init__(self, address: str, timeout: float | None, lane: bool) -> None:
-        super().__init__(address, timeout, lane)
+    def __init__(self, *settings: Any) -> None:
+        super().__init__(*settings)
         # A stream's threads would outlive a client that is dropped without being closed.
         finalize(self, close_all, self._idle)
 
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
+        retries = Retries(rpc, self._retries)
+        while True:
+            try:
+                return self._send_once(retries.rpc, step)
+            except (grpc.RpcError, Unavailable) as error:
+                if self._closed:
+                    raise
+                time.sleep(retries.pause_after(error))
+
+    def _send_once(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         with self._fenced(rpc):
             if not self._needs_link(rpc, step):
                 return unary_reply(rpc, self._unary(rpc))
@@ -118,5 +133,5 @@ class BlockingTransport(Transport[_Stream | _Lane]):
 
     def _new_link(self, timeout: float | None) -> _Stream | _Lane:
         if self._lane:
-            return _Lane(self.send(Rpc(pb.OpenLaneRequest(), timeout)))
-        return _Stream(self._rpc("RunSteps"))
+            return _Lane(self._send_once(Rpc(pb.OpenLaneRequest(), timeout)))
+        return _Stream(partial(self._start, "RunSteps"))

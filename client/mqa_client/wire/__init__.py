@@ -1,6 +1,11 @@
 """What client and server share: the generated stubs, and codecs for tensors and enums."""
 
+from mqa_client.wire.service_pb2 import DESCRIPTOR
+
 SERVICE = "mqa.v1.MqaService"
+OPERATIONS = tuple(DESCRIPTOR.services_by_name["MqaService"].methods_by_name)
+REQUEST_ID = "x-request-id"
+"""The metadata key under which a caller may name its call, and a failed call is named to it."""
 
 
 class WireError(ValueError):

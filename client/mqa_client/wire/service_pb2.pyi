@@ -129,7 +129,7 @@ class Fence(_message.Message):
     def __init__(self, id: _Optional[int] = ..., abandoned: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_request_bytes", "max_reply_bytes", "max_rows", "max_cache_bytes", "max_caches", "max_scratch_bytes", "max_queue", "max_split_kv", "max_k", "max_context", "max_streams", "lane_bytes")
+    __slots__ = ("max_request_bytes", "max_reply_bytes", "max_rows", "max_cache_bytes", "max_caches", "max_scratch_bytes", "max_queue", "max_split_kv", "max_k", "max_context", "max_streams", "lane_bytes", "max_queue_bytes")
     MAX_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +142,7 @@ class Limits(_message.Message):
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     MAX_STREAMS_FIELD_NUMBER: _ClassVar[int]
     LANE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUE_BYTES_FIELD_NUMBER: _ClassVar[int]
     max_request_bytes: int
     max_reply_bytes: int
     max_rows: int
@@ -154,7 +155,8 @@ class Limits(_message.Message):
     max_context: int
     max_streams: int
     lane_bytes: int
-    def __init__(self, max_request_bytes: _Optional[int] = ..., max_reply_bytes: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_cache_bytes: _Optional[int] = ..., max_caches: _Optional[int] = ..., max_scratch_bytes: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_split_kv: _Optional[int] = ..., max_k: _Optional[int] = ..., max_context: _Optional[int] = ..., max_streams: _Optional[int] = ..., lane_bytes: _Optional[int] = ...) -> None: ...
+    max_queue_bytes: int
+    def __init__(self, max_request_bytes: _Optional[int] = ..., max_reply_bytes: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_cache_bytes: _Optional[int] = ..., max_caches: _Optional[int] = ..., max_scratch_bytes: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_split_kv: _Optional[int] = ..., max_k: _Optional[int] = ..., max_context: _Optional[int] = ..., max_streams: _Optional[int] = ..., lane_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ...) -> None: ...
 
 class GetServerInfoRequest(_message.Message):
     __slots__ = ()
@@ -679,12 +681,14 @@ class RunStepsRequest(_message.Message):
     def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("code", "message")
+    __slots__ = ("code", "message", "request_id")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    request_id: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class RunStepsResponse(_message.Message):
     __slots__ = ("failure", "logits", "select", "attend", "attachment")

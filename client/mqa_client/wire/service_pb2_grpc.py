@@ -35,8 +35,11 @@ class MqaServiceStub(object):
     ALREADY_EXISTS       a cache has that name
     FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
     UNIMPLEMENTED        the forced back end, or every one, has failed its check on this device
+    UNAUTHENTICATED      the server wants "authorization: Bearer <token>", and got no token it knows
     A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
-    landed, and is safe to repeat.
+    landed, and is safe to repeat. UNAVAILABLE says that the server is stopping or its device has
+    failed. A failed call's trailers hold x-request-id, which finds it in the server's log; a caller
+    may choose the id by sending that header.
     """
 
     def __init__(self, channel):
@@ -132,8 +135,11 @@ class MqaServiceServicer(object):
     ALREADY_EXISTS       a cache has that name
     FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
     UNIMPLEMENTED        the forced back end, or every one, has failed its check on this device
+    UNAUTHENTICATED      the server wants "authorization: Bearer <token>", and got no token it knows
     A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
-    landed, and is safe to repeat.
+    landed, and is safe to repeat. UNAVAILABLE says that the server is stopping or its device has
+    failed. A failed call's trailers hold x-request-id, which finds it in the server's log; a caller
+    may choose the id by sending that header.
     """
 
     def GetServerInfo(self, request, context):
@@ -338,8 +344,11 @@ class MqaService(object):
     ALREADY_EXISTS       a cache has that name
     FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
     UNIMPLEMENTED        the forced back end, or every one, has failed its check on this device
+    UNAUTHENTICATED      the server wants "authorization: Bearer <token>", and got no token it knows
     A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
-    landed, and is safe to repeat.
+    landed, and is safe to repeat. UNAVAILABLE says that the server is stopping or its device has
+    failed. A failed call's trailers hold x-request-id, which finds it in the server's log; a caller
+    may choose the id by sending that header.
     """
 
     @staticmethod

@@ -42,7 +42,7 @@ def judge(check: Check, backend: Backend, device: Device) -> Verdict:
         return Verdict(mismatch.accuracy, str(mismatch))
     except Exception as error:
         reason = _reason(error)
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise MemoryError(f"memory ran out while checking {backend!r}: {reason}") from None
         if not _is_alive(device):
             raise DeviceLost(f"the device failed while checking {backend!r}: {reason}") from error
@@ -55,11 +55,11 @@ def _reason(error: Exception) -> str:
     return text if len(text) <= _MAX_REASON else f"{text[:half]} … {text[-half:]}"
 
 
-def _is_out_of_memory(error: BaseException | None) -> bool:
+def is_out_of_memory(error: BaseException | None) -> bool:
     return error is not None and (
         isinstance(error, MemoryError | torch.OutOfMemoryError)
         or any(words in str(error).lower() for words in _OUT_OF_MEMORY)
-        or _is_out_of_memory(error.__cause__ or error.__context__)
+        or is_out_of_memory(error.__cause__ or error.__context__)
     )
 
 

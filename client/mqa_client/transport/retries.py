@@ -1,0 +1,47 @@
+"""Which calls are sent again, and when."""
+
+import random
+import time
+
+import grpc
+
+from mqa_client.calling import Rpc
+from mqa_client.errors import Unavailable, from_rpc_error
+from mqa_client.wire import service_pb2 as pb
+
+_WRITES = (pb.WriteRequest, pb.ImportBlocksRequest, pb.CopyBlocksRequest)
+_PAUSES = (0.1, 0.3, 1.0)
+"""Together they outlast the channel's longest wait between attempts to reconnect."""
+_RANDOM = random.SystemRandom()
+
+
+def is_write(rpc: Rpc) -> bool:
+    return isinstance(rpc.request, _WRITES) or "keys" in (rpc.tensors or ())
+
+
+class Retries:
+    """A call that changes something is never repeated: its first try may have landed."""
+
+    def __init__(self, rpc: Rpc, limit: int) -> None:
+        self.rpc = rpc
+        """The next try, with the time that is left for it."""
+        self._limit = limit
+        self._made = 0
+        self._deadline = None if rpc.timeout is None else time.monotonic() + rpc.timeout
+
+    def pause_after(self, error: grpc.RpcError | Unavailable) -> float:
+        """Seconds to wait before the next try. Raises `error` if there is to be none."""
+        typed = from_rpc_error(error) if isinstance(error, grpc.RpcError) else error
+        pause = _PAUSES[min(self._made, len(_PAUSES) - 1)] * _RANDOM.uniform(1, 1.2)
+        left = None if self._deadline is None else self._deadline - time.monotonic() - pause
+        if (
+            not isinstance(typed, Unavailable)
+            or is_write(self.rpc)
+            or isinstance(self.rpc.request, pb.CreateCacheRequest | pb.DeleteCacheRequest)
+            or self._made == self._limit
+            or (left is not None and left <= 0)
+        ):
+            raise error
+        self._made += 1
+        self.rpc = self.rpc._replace(timeout=left)
+        return pause
