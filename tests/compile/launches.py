@@ -72,7 +72,7 @@ class Launch:
         if layout.block_size == 1:  # Such a block takes 132 bytes, so is aligned to only 4.
             return 4
         if self.backend == "gluon" and isinstance(self.settings, TileSettings):
-            lanes = self.config.layouts.arch.depth_lanes
+            lanes = self.config.layouts.arch.value.depth_lanes
             return min(16, layout.head_dim * layout.dtype.itemsize // lanes)
         return 16
 

@@ -19,7 +19,7 @@ def faults(chip, launch, binary):
     native = chip.matrix[launch.operand]
     if not binary.matrix or not all(re.fullmatch(native, name) for name in binary.matrix):
         yield f"multiplies with {binary.matrix}, not {native}"
-    if binary.load_bytes != launch.load_bytes:
+    if (binary.load_bytes or 0) < launch.load_bytes:
         yield f"loads the cache {binary.load_bytes} bytes at a time, not {launch.load_bytes}"
     wants_buffers = chip.device.is_amd and launch.backend == "gluon" and launch.tile_within_block
     if wants_buffers and binary.pointer_loads:

@@ -2,6 +2,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
 import torch
@@ -10,10 +11,23 @@ from prometheus_client.parser import text_string_to_metric_families
 from mqa_kernels.indexer import torch_backend
 
 
+def page(url):
+    """The status and the text."""
+    try:
+        response = build_opener(ProxyHandler({})).open(url, timeout=10)
+    except HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.read().decode().strip()
+
+
+def probe(server, name):
+    return page(server.metrics_url.replace("metrics", name))
+
+
 def metric(server, name, **labels):
     """The sum of the matching samples, read from the real metrics port."""
-    with build_opener(ProxyHandler({})).open(server.metrics_url, timeout=10) as page:
-        families = list(text_string_to_metric_families(page.read().decode()))
+    families = text_string_to_metric_families(page(server.metrics_url)[1])
     samples = [s for family in families for s in family.samples if s.name == name]
     return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
@@ -32,8 +46,8 @@ def keys_with_logits(*logits):
     return keys
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 20
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)

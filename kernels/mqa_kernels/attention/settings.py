@@ -18,12 +18,15 @@ class TileSettings(LaunchSettings):
     programs_per_unit: int = 2
     overhead_tiles: int = 4
     gluon: bool = False
+    max_scores: int = 2**14
+    """Queries times keys that the registers hold."""
 
     def holding(self, queries: int) -> "TileSettings":
         """With room for at least this many queries. In Gluon more queries take more warps."""
         factor = max(1, queries // self.queries)
         if not self.gluon:
-            return replace(self, queries=self.queries * factor)
+            queries = self.queries * factor
+            return replace(self, queries=queries, tile=min(self.tile, self.max_scores // queries))
         return replace(
             self,
             queries=self.queries * factor,
@@ -70,6 +73,7 @@ def _nvidia(device: Device, layout: KVLayout) -> AttentionSettings:
         num_warps=warps,
         num_stages=3,
         programs_per_unit=8 // warps,
+        max_scores=512 if layout.fp8 and layout.head_dim in (32, 256) else 1024,
         compiler_options=(("maxnreg", 255),),
     )
     small = layout.head_dim <= 64
@@ -84,6 +88,8 @@ def _nvidia(device: Device, layout: KVLayout) -> AttentionSettings:
         overhead_tiles=8,
         compiler_options=(("maxnreg", 255),),
     )
+    if layout.fp8 and layout.head_dim == 256:
+        wide = replace(wide, tile=16)
     if layout.head_dim == 32:
         # Under four warps there is no wgmma. With it, ptxas 12.8 loses the address of the values,
         # when they take the place of keys with another swizzle in shared memory.
@@ -109,6 +115,12 @@ def _amd(device: Device, layout: KVLayout) -> AttentionSettings:
         programs_per_unit=2 if layout.head_dim <= 128 else 1,
         overhead_tiles=8,
     )
+    if layout.fp8 and layout.head_dim == 32 and device.lanes == 64:
+        # Four waves would each load the tile's 2 KiB 8 bytes at a time.
+        narrow = replace(narrow, num_warps=2, programs_per_unit=4)
+        wide = replace(wide, queries=32, num_warps=2, programs_per_unit=4)
+    if layout.fp8 and layout.head_dim == 256 and device.arch == "gfx950":
+        wide = replace(wide, tile=16)  # Triton 3.6 spills with more.
     if device.arch == "gfx942" and layout.head_dim >= 128 and not layout.fp8:
         # With prefetching, one program would take over half of the LDS and so run alone.
         narrow = replace(narrow, num_stages=1, programs_per_unit=3)

@@ -34,11 +34,14 @@ class LogitsSettings(LaunchSettings):
 
     def uncapped(self) -> "LogitsSettings":
         """For a call that they were not chosen for: fewer programs may fit, but none spills."""
-        loosest = {"maxnreg": 255, "waves_per_eu": 1}
+        options = dict(self.compiler_options)
+        options.pop("waves_per_eu", None)
+        if "maxnreg" in options:
+            options["maxnreg"] = 255
         return replace(
             self,
             body="triton" if self.body == "gluon_hopper" else self.body,
-            compiler_options=tuple((k, loosest.get(k, v)) for k, v in self.compiler_options),
+            compiler_options=tuple(options.items()),
         )
 
 
@@ -80,16 +83,23 @@ def indexer_settings(
     if backend == "gluon_hopper" and heads in range(33, 65):
         return replace(settings, wide=_HOPPER)
     if backend == "gluon":
-        logits = _gluon(device, layout)
+        logits = _gluon(device, layout, heads)
         return replace(settings, narrow=logits, wide=logits)
     return settings
 
 
-def _gluon(device: Device, layout: IndexLayout | None) -> LogitsSettings:
+def _gluon(device: Device, layout: IndexLayout | None, heads: int) -> LogitsSettings:
     """Each row's queries stay in registers, which decides how many rows can share their keys."""
     decoded = layout is not None and not layout.fp4 and layout.element != device.native_fp8
     if not device.is_amd:
-        return LogitsSettings(body="gluon", heads_per_warp=32, compiler_options=(("maxnreg", 255),))
+        warps = 8 if heads in range(65, 129) else 4
+        return LogitsSettings(
+            body="gluon",
+            heads_per_warp=32,
+            num_warps=warps,
+            programs_per_unit=8 // warps,
+            compiler_options=(("maxnreg", 255),),
+        )
     return LogitsSettings(
         body="gluon",
         num_warps=2 if device.lanes == 64 else 4,
