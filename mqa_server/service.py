@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from mqa_client.wire import SERVICE
+from mqa_client.wire import REQUEST_ID, SERVICE
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.carriers import Carrier, decode
 from mqa_client.wire.enums import encode_enum
@@ -81,10 +81,10 @@ class Service:
     def _run_steps(
         self, requests: Iterator[bytes], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
+        origin = Origin.of(context)
         try:
-            with self._streams.open(
-                Origin.of(context), context.is_active, context.cancel
-            ) as stream:
+            with self._streams.open(origin, context.is_active, context.cancel) as stream:
+                context.send_initial_metadata(((REQUEST_ID, origin.request_id),))
                 yield from stream.answers(requests)
         except (LimitExceeded, Stopping) as error:
             self._outcomes.abort("RunSteps", error, context)

@@ -131,9 +131,9 @@ def test_tls_keeps_out_strangers_and_impostors(guarded, files, tmp_path):
 
 
 def test_no_secret_reaches_the_log_or_the_metrics(guarded, files):
-    with Client(guarded.address, token=WRONG, tls=mutual(files)) as client:
-        with pytest.raises(Unauthenticated, match="not accepted") as refusal:
-            client.list_caches()
+    client = Client(guarded.address, token=WRONG, tls=mutual(files))
+    with client, pytest.raises(Unauthenticated, match="not accepted") as refusal:
+        client.list_caches()
     (line,) = [x for x in guarded.events("call") if x["request_id"] == refusal.value.request_id]
     assert (line["operation"], line["status"]) == ("ListCaches", "UNAUTHENTICATED")
     told = guarded.log_file.read_text() + page(guarded.metrics_url)[1] + str(refusal.value)
@@ -190,6 +190,20 @@ def test_a_token_is_replaced_without_a_restart(serve, tmp_path, fresh_reads, cap
         assert "keeping the last good credentials: token_file holds no token" in caplog.text
         with Client(server.address) as stranger, pytest.raises(Unauthenticated):
             stranger.info()
+
+
+def test_an_asyncio_stream_says_why_it_was_refused(serve, tmp_path, fresh_reads):
+    async def refused(server):
+        async with AsyncClient(server.address, token=TOKEN) as client:
+            cache = await client.create_index_cache("index", layers=1, num_blocks=2)
+            tokens.write_text(SECOND)
+            for _ in range(20):  # The refusal races with the first message.
+                with cache.step(**BATCH) as step, pytest.raises(Unauthenticated):
+                    await step.logits(**LAYER)
+
+    (tokens := tmp_path / "tokens").write_text(TOKEN)
+    with serve(token_file=tokens) as server:
+        asyncio.run(refused(server))
 
 
 def test_a_certificate_is_replaced_without_a_restart(serve, tmp_path, fresh_reads):

@@ -83,7 +83,7 @@ def scene(tmp_path):
 def warming(scene, tmp_path):
     config = tmp_path / "caches.toml"
     config.write_text(
-        'version = 1\n[[index_caches]]\nname = "a"\nlayers = 1\nnum_blocks = 2\nwarm = [{heads = 8}]'
+        'version = 1\nindex_caches = [{name = "a", layers = 1, num_blocks = 2, warm = [{heads=8}]}]'
     )
     server = scene.launch(f"--config-file={config}", GATE_WARM_UP="1")
     server.wait_for("cache created")
@@ -204,7 +204,9 @@ def test_calls_that_find_no_thread_are_refused_too(scene):
     async def flood():
         async with grpc.aio.insecure_channel(server.address) as channel:
             silent = [channel.stream_unary(f"/{SERVICE}/Write")(timeout=60) for _ in range(30)]
-            first_ten = zip(range(10), asyncio.as_completed(c.code() for c in silent), strict=False)
+            first_ten = zip(
+                range(10), asyncio.as_completed([c.code() for c in silent]), strict=False
+            )
             return {await code for _, code in first_ten}
 
     assert asyncio.run(flood()) == {grpc.StatusCode.RESOURCE_EXHAUSTED}

@@ -16,6 +16,13 @@ def server():
         yield server
 
 
+def refused_get(address, name, **options):
+    request = pb.GetCacheRequest(name=name).SerializeToString()
+    with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as refusal:
+        channel.unary_unary(f"/{SERVICE}/GetCache")(request, **options)
+    return refusal.value
+
+
 def line_of(server, request_id):
     (line,) = [line for line in server.events("call") if line["request_id"] == request_id]
     return line
@@ -46,10 +53,8 @@ def test_an_error_names_its_line_in_the_log(server, path):
     ("given", "kept"), [("step-7.a:b", True), (HOSTILE, False), ("x" * 65, False)]
 )
 def test_a_caller_may_choose_a_plain_id(server, given, kept):
-    request = pb.GetCacheRequest(name="none").SerializeToString()
-    with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError) as refusal:
-        channel.unary_unary(f"/{SERVICE}/GetCache")(request, metadata=[("x-request-id", given)])
-    request_id = dict(refusal.value.trailing_metadata())["x-request-id"]
+    refusal = refused_get(server.address, "none", metadata=[("x-request-id", given)])
+    request_id = dict(refusal.trailing_metadata())["x-request-id"]
     assert (request_id == given) == kept
     assert line_of(server, request_id)["status"] == "NOT_FOUND"
 
@@ -57,11 +62,11 @@ def test_a_caller_may_choose_a_plain_id(server, given, kept):
 def test_a_callers_text_stays_a_field_of_a_text_line():
     with ServerProcess("--device=cpu", "--log-format=text") as server:
         wait_until(lambda: "address=" in server.log_file.read_text(), seconds=120)
-        with Client(server.log_file.read_text().split("address='")[1].split("'")[0]) as client:
+        address = server.log_file.read_text().split("address='")[1].split("'")[0]
+        with Client(address) as client:
             client.create_index_cache(HOSTILE, layers=1, num_blocks=1)
             client.list_caches()
-            with pytest.raises(InvalidArgument):
-                client.index_cache("a\nforged\x1b[2J")
+        refused_get(address, "a\nforged\x1b[2J")
         lines = server.log_file.read_text().splitlines()
     created, _, refused = lines[-3:]  # Listing is not worth a line.
     assert f"cache={HOSTILE!r}" in created

@@ -3,7 +3,6 @@
 import asyncio
 import mmap
 import socket
-from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -19,6 +18,7 @@ from mqa_client.transport.base import (
     unary_reply,
 )
 from mqa_client.transport.retries import Retries
+from mqa_client.wire import REQUEST_ID
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import FRAME_HEADER, frame
 
@@ -27,12 +27,11 @@ class _Stream(Link):
     def __init__(self, call: Any) -> None:
         super().__init__()
         self._call = call
+        self._accepted = False
 
     async def exchange(self, request: bytes) -> Any:
-        # If the stream has ended, the read says why.
-        with suppress(asyncio.InvalidStateError, grpc.RpcError):
-            await self._call.write(request)
         try:
+            await self._write(request)
             response = await self._call.read()
         except asyncio.CancelledError:
             # gRPC raises this when the channel is closed too.
@@ -42,6 +41,16 @@ class _Stream(Link):
         if response is grpc.aio.EOF:
             raise Unavailable("the server ended the stream")
         return response
+
+    async def _write(self, request: bytes) -> None:
+        """Leaves a refused stream to the read, which says why. A failed write would hide that."""
+        if not self._accepted:
+            self._accepted = REQUEST_ID in await self._call.initial_metadata()
+        try:
+            if self._accepted:
+                await self._call.write(request)
+        except (asyncio.InvalidStateError, grpc.RpcError):
+            raise Unavailable("the stream has ended") from None
 
     def is_open(self) -> bool:
         return not self._call.done()

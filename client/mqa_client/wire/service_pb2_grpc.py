@@ -235,7 +235,8 @@ class MqaServiceServicer(object):
 
     def RunSteps(self, request_iterator, context):
         """Runs the layers of steps, whose batches are sent and planned once. Each request gets one
-        response, in order. An error fails its call alone.
+        response, in order. An error fails its call alone. A stream that is accepted sends its
+        x-request-id at once, in its headers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

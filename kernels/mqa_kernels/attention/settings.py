@@ -26,7 +26,9 @@ class TileSettings(LaunchSettings):
         factor = max(1, queries // self.queries)
         if not self.gluon:
             queries = self.queries * factor
-            return replace(self, queries=queries, tile=min(self.tile, self.max_scores // queries))
+            # Fewer than 32 shuffled FP8 keys would be loaded a byte at a time.
+            tile = min(self.tile, max(32, self.max_scores // queries))
+            return replace(self, queries=queries, tile=tile)
         return replace(
             self,
             queries=self.queries * factor,
@@ -88,8 +90,6 @@ def _nvidia(device: Device, layout: KVLayout) -> AttentionSettings:
         overhead_tiles=8,
         compiler_options=(("maxnreg", 255),),
     )
-    if layout.fp8 and layout.head_dim == 256:
-        wide = replace(wide, tile=16)
     if layout.head_dim == 32:
         # Under four warps there is no wgmma. With it, ptxas 12.8 loses the address of the values,
         # when they take the place of keys with another swizzle in shared memory.
@@ -120,7 +120,7 @@ def _amd(device: Device, layout: KVLayout) -> AttentionSettings:
         narrow = replace(narrow, num_warps=2, programs_per_unit=4)
         wide = replace(wide, queries=32, num_warps=2, programs_per_unit=4)
     if layout.fp8 and layout.head_dim == 256 and device.arch == "gfx950":
-        wide = replace(wide, tile=16)  # Triton 3.6 spills with more.
+        wide = replace(wide, num_warps=8)  # Triton 3.6 spills with four.
     if device.arch == "gfx942" and layout.head_dim >= 128 and not layout.fp8:
         # With prefetching, one program would take over half of the LDS and so run alone.
         narrow = replace(narrow, num_stages=1, programs_per_unit=3)
