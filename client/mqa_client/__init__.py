@@ -32,6 +32,8 @@ from mqa_client.errors import (
     Unavailable,
     Unsupported,
 )
+from mqa_client.merging import MergedAttention, MergedTopK, merge_attention, merge_top_k
+from mqa_client.placement import place_sequence, rank_pods
 from mqa_client.results import (
     AttendResult,
     AttentionKernel,
@@ -47,6 +49,7 @@ from mqa_client.results import (
     ServerInfo,
     Timings,
 )
+from mqa_client.splitting import ContextSplit
 
 __all__ = [
     "AlreadyExists",
@@ -62,6 +65,7 @@ __all__ = [
     "CacheInfo",
     "CallShape",
     "Client",
+    "ContextSplit",
     "DeadlineExceeded",
     "Exclusion",
     "IndexCache",
@@ -77,6 +81,8 @@ __all__ = [
     "KVStep",
     "Limits",
     "LogitsResult",
+    "MergedAttention",
+    "MergedTopK",
     "MqaError",
     "NotFound",
     "ResourceExhausted",
@@ -88,4 +94,8 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Unsupported",
+    "merge_attention",
+    "merge_top_k",
+    "place_sequence",
+    "rank_pods",
 ]
