@@ -28,14 +28,16 @@ class Binary:
     occupancy: int | None
     """Waves to a SIMD, as far as registers allow. Only AMD's compiler reports it."""
     shared: int
-    spills: int
-    """Vector registers that went to memory. NVIDIA's show only as stack."""
     stack: int
+    """Bytes of memory to a thread, for registers that were spilt."""
     matrix: list[str]
     cache_loads: list[int]
     """Bytes to a thread, for each instruction that loads cached keys or values."""
     pointer_loads: int
-    """How many of those are not AMD's buffer loads, and so take a 64-bit address from each lane."""
+    """How many of those are not AMD's buffer loads, and so take a 64-bit address from each lane.
+
+    Loads of single bytes are left out: those are of scales, with a neighbour's source line.
+    """
 
     @property
     def load_bytes(self) -> int | None:
@@ -58,7 +60,7 @@ def inspect(kernel: Any) -> Binary:
         shared=kernel.metadata.shared,
         matrix=sorted(set(re.findall(r"\b(?:v_mfma|v_wmma|wgmma\.mma|mma\.sync)\S+", assembly))),
         cache_loads=[load_bytes(line) for line in loads],
-        pointer_loads=sum("buffer_load" not in line for line in loads),
+        pointer_loads=sum("buffer_load" not in line for line in loads if load_bytes(line) > 1),
         **(_amd_usage(assembly) if amd else _nvidia_usage(kernel)),
     )
 
@@ -71,7 +73,6 @@ def _amd_usage(assembly: str) -> dict[str, Any]:
     return {
         "registers": _number(".vgpr_count", assembly),
         "occupancy": _number("; Occupancy", assembly),
-        "spills": _number(".vgpr_spill_count", assembly),
         "stack": _number(".private_segment_fixed_size", assembly),
     }
 
@@ -82,7 +83,7 @@ def _nvidia_usage(kernel: Any) -> dict[str, Any]:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         usage = subprocess.check_output(command, text=True)
     stack = _number("STACK", usage) + _number("LOCAL", usage)
-    return {"registers": _number("REG", usage), "occupancy": None, "spills": 0, "stack": stack}
+    return {"registers": _number("REG", usage), "occupancy": None, "stack": stack}
 
 
 def _cache_loads(assembly: str) -> Iterator[str]:

@@ -72,6 +72,10 @@ class Logits(_IndexCall):
     heads: int = 64
     foreign_queries: bool = False
 
+    @property
+    def converts_plain_keys(self) -> bool:
+        return not self.shuffled and (self.element == "foreign" or self.foreign_queries)
+
     def __call__(self) -> None:
         cache = self.cache()
         layout, weights = cache.layout, torch.empty(1, self.heads)
@@ -124,6 +128,10 @@ class Attend(_KVCall):
     kernel: str = "unified"
     sinks: bool = False
     softcap_and_alibi: bool = False
+
+    @property
+    def converts_plain_keys(self) -> bool:
+        return self.order == "plain" and self.element == "foreign"
 
     def __call__(self) -> None:
         cache, per_head = self.cache(), torch.empty(self.heads)

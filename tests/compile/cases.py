@@ -71,6 +71,6 @@ def cases_for(arch: str) -> dict[str, Launch]:
                 cases.setdefault((call, launch.setting), launch)
     named: dict[str, Launch] = {}
     for launch in cases.values():
-        name = f"{launch.name} ({launch.call})"
+        name = str(launch)
         named[f"{name} again" if name in named else name] = launch
     return named

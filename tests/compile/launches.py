@@ -22,6 +22,9 @@ class Launch:
     settings: LaunchSettings
     args: tuple[Any, ...]
 
+    def __str__(self) -> str:
+        return f"{self.name} ({self.call})"
+
     @property
     def config(self) -> Any:
         return self.args[-1]
@@ -65,8 +68,7 @@ class Launch:
         decoded = self.call.element == "foreign" or self.call.foreign_queries
         return "f16" if decoded else self.call.element
 
-    @property
-    def load_bytes(self) -> int:
+    def load_bytes(self, chip: Chip) -> int:
         """The widest loads that the cache's layout allows."""
         layout = self.args[-2]
         if layout.block_size == 1:  # Such a block takes 132 bytes, so is aligned to only 4.
@@ -74,7 +76,8 @@ class Launch:
         if self.backend == "gluon" and isinstance(self.settings, TileSettings):
             lanes = self.config.layouts.arch.value.depth_lanes
             return min(16, layout.head_dim * layout.dtype.itemsize // lanes)
-        return 16
+        # NVIDIA's compiler gives a thread as many FP8 values as make 16 bytes once converted.
+        return 8 if self.call.converts_plain_keys and not chip.device.is_amd else 16
 
     @property
     def tile_within_block(self) -> bool:

@@ -8,10 +8,24 @@ from tests.compile.cases import ARCHS, cases_for
 from tests.compile.chips import CHIPS
 from tests.compile.driver import compile_launch
 
+SM_90_STACK = {
+    "triton logits fp8, up to 64 heads, 4 rows": 16,
+    "triton logits fp8_half, up to 64 heads, 4 rows": 8,
+    "triton prefill 16-bit head 64,": 72,
+    "triton prefill fp8 head 64,": 184,
+    "triton prefill fp8 head 256,": 360,
+    "triton decode fp8 head 128, 8 queries (head_dim=128 element=foreign": 24,
+    "gluon decode fp8 head 128, 16 queries (head_dim=128 element=foreign": 128,
+    "gluon decode 16-bit head 256,": 8,
+    "gluon decode fp8 head 256,": 8,
+}
+"""The bytes that cases are known to spill on the H100, whose settings are chosen by time."""
+
 
 def faults(chip, launch, binary):
-    if binary.spills or binary.stack:
-        yield f"spills {binary.spills} registers and has {binary.stack} bytes of stack"
+    known = SM_90_STACK if chip.arch == "sm_90" else {}
+    if binary.stack > sum(size for case, size in known.items() if str(launch).startswith(case)):
+        yield f"spills {binary.stack} bytes"
     if binary.shared > chip.shared_limit:
         yield f"takes {binary.shared} bytes of shared memory; the chip has {chip.shared_limit}"
     if not launch.reads_cache:
@@ -19,8 +33,8 @@ def faults(chip, launch, binary):
     native = chip.matrix[launch.operand]
     if not binary.matrix or not all(re.fullmatch(native, name) for name in binary.matrix):
         yield f"multiplies with {binary.matrix}, not {native}"
-    if (binary.load_bytes or 0) < launch.load_bytes:
-        yield f"loads the cache {binary.load_bytes} bytes at a time, not {launch.load_bytes}"
+    if (binary.load_bytes or 0) < (wide := launch.load_bytes(chip)):
+        yield f"loads the cache {binary.load_bytes} bytes at a time, not {wide}"
     wants_buffers = chip.device.is_amd and launch.backend == "gluon" and launch.tile_within_block
     if wants_buffers and binary.pointer_loads:
         yield f"has {binary.pointer_loads} loads of the cache that are not buffer loads"

@@ -149,9 +149,9 @@ def plan_attention(
     settings = settings or attention_settings(device, layout, backend)
     # A program holds all the query heads of a KV head.
     least = 1 << (heads // kv_heads - 1).bit_length()
-    narrow, wide = settings.narrow.holding(least), settings.wide.holding(least)
-    if least > 32 and not narrow.gluon:  # Too many for the narrow settings' registers.
-        narrow = replace(wide, queries=least)
+    wide = settings.wide.holding(least)
+    fits_narrow = least <= settings.narrow.max_queries
+    narrow = settings.narrow.holding(least) if fits_narrow else replace(wide, queries=least)
 
     batch = len(rows.block_tables)
     rows = rows.windowed(window).checked(layout.block_size, cache.num_blocks)
@@ -159,7 +159,7 @@ def plan_attention(
     if kernel == "unified":
         launches = divider.unified(narrow, wide)
     else:
-        many = (narrow if narrow.gluon else wide).holding(MAX_GROUP)
+        many = (narrow if narrow.max_queries >= MAX_GROUP else wide).holding(MAX_GROUP)
         launches = divider.paged_decode(batch, narrow, many)
     merges = divider.merges()
     return AttentionPlan(

@@ -20,6 +20,8 @@ class TileSettings(LaunchSettings):
     gluon: bool = False
     max_scores: int = 2**14
     """Queries times keys that the registers hold."""
+    max_queries: int = 32
+    """Of narrow settings: the registers hold no more, so the wide ones take over."""
 
     def holding(self, queries: int) -> "TileSettings":
         """With room for at least this many queries. In Gluon more queries take more warps."""
@@ -33,7 +35,7 @@ class TileSettings(LaunchSettings):
             self,
             queries=self.queries * factor,
             num_warps=self.num_warps * factor,
-            programs_per_unit=max(1, self.programs_per_unit // factor),
+            programs_per_unit=self.programs_per_unit // factor,
         )
 
 
@@ -53,13 +55,17 @@ def attention_settings(device: Device, layout: KVLayout, backend: Backend) -> At
 def _gluon(device: Device, layout: KVLayout) -> TileSettings:
     """A tile is as small as 16-byte loads allow, and one warp takes it whole if it can."""
     warps = max(1, layout.head_dim // (2 * device.lanes))
+    # Large FP8 tiles need over half of a CDNA SIMD's registers, so each SIMD gets one wave.
+    waves = 1 if device.lanes == 64 and layout.fp8 and layout.head_dim >= 128 else 2
+    programs = 4 * waves // warps
     return TileSettings(
         gluon=True,
         queries=16,
         tile=4 * layout.pack,
         num_warps=warps,
-        programs_per_unit=8 // warps,
-        compiler_options=(("waves_per_eu", 2),) if device.is_amd else (),
+        programs_per_unit=programs,
+        max_queries=16 * programs,
+        compiler_options=(("waves_per_eu", waves),) if device.is_amd else (),
     )
 
 
@@ -120,7 +126,7 @@ def _amd(device: Device, layout: KVLayout) -> AttentionSettings:
         narrow = replace(narrow, num_warps=2, programs_per_unit=4)
         wide = replace(wide, queries=32, num_warps=2, programs_per_unit=4)
     if layout.fp8 and layout.head_dim == 256 and device.arch == "gfx950":
-        wide = replace(wide, num_warps=8)  # Triton 3.6 spills with four.
+        wide = replace(wide, compiler_options=())  # Triton 3.6 spills with 16 × 16 instructions.
     if device.arch == "gfx942" and layout.head_dim >= 128 and not layout.fp8:
         # With prefetching, one program would take over half of the LDS and so run alone.
         narrow = replace(narrow, num_stages=1, programs_per_unit=3)
