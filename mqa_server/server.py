@@ -87,7 +87,9 @@ class Server:
                 service.create_cache(request, Caller(Stopwatch(), lambda: None))
 
             self.address = f"{name}:{_listen(server, f'{name}:{config.port}', credentials)}"
-            running.callback(lambda: server.stop(config.drain_seconds).wait())
+            running.callback(
+                lambda: server.stop(0 if self.failure else config.drain_seconds).wait()
+            )
             running.callback(streams.stop)
             running.callback(health.set_draining)
             health.set_ready()

@@ -154,8 +154,9 @@ class Trust:
                 else:
                     laps[backend].append(time)
         for backend, times in laps.items():
+            fields = dict(zip(("decode_us", "prefill_us"), times, strict=True))
             log.info(
-                "%r decodes in %.1f µs and prefills in %.1f µs for %s", backend, *times, variant
+                "back end timed", extra={"backend": backend, "variant": str(variant), **fields}
             )
         return {backend: geometric_mean(times) for backend, times in laps.items()}
 

@@ -65,10 +65,8 @@ def test_a_callers_text_stays_a_field_of_a_text_line():
         address = server.log_file.read_text().split("address='")[1].split("'")[0]
         with Client(address) as client:
             client.create_index_cache(HOSTILE, layers=1, num_blocks=1)
-            client.list_caches()
         refused_get(address, "a\nforged\x1b[2J")
         lines = server.log_file.read_text().splitlines()
-    created, _, refused = lines[-3:]  # Listing is not worth a line.
-    assert f"cache={HOSTILE!r}" in created
-    assert "forged" in refused
+    assert any("cache created" in line and f"cache={HOSTILE!r}" in line for line in lines)
+    assert "forged" in lines[-1]
     assert all(line.isprintable() and line[:4].isdigit() for line in lines)

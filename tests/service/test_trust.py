@@ -57,8 +57,10 @@ def test_a_wrong_kernel_is_excluded_logged_and_counted(start, saboteur, caplog):
     assert (result.backend, result.logits.tolist()) == ("gluon", [[1, 2, 3]])
     assert index.select(**index_call(), k=1).backend == "gluon"
     assert exclusions(server) == exclusions(server, backend="triton", family="indexer") == 1
-    logged = [(record.message, record.backend, record.variant) for record in caplog.records]
-    assert ("back end excluded", "triton", "indexer: fp8_e4m3fn plain 64×128, heads=8") in logged
+    errors = [record for record in caplog.records if record.levelno == logging.ERROR]
+    logged = [(record.message, record.backend, record.variant) for record in errors]
+    variant = "indexer: fp8_e4m3fn plain 64×128, heads=8, q=float32"
+    assert ("back end excluded", "triton", variant) in logged
     [exclusion] = client.info().exclusions
     assert exclusion.backend == "triton"
     assert "the error is 1.0e-02; the limit is 1e-05" in exclusion.reason
