@@ -1,0 +1,98 @@
+# Install with one of values-mi300x.yaml, values-mi355x.yaml and values-nvidia.yaml.
+
+# Pods. Each has one GPU and its own caches.
+replicas: 1
+
+image:
+  repository: ""
+  # By default, the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+gpu:
+  # The device plugin's name for a GPU. A taint of this name is tolerated.
+  resource: ""
+  # A node must have each of these labels, with one of the values listed.
+  nodeLabels: {}
+  # Ids of the node's groups that may open the GPU's device files.
+  groups: []
+  runtimeClassName: ""
+
+# Flags of `mqa-server serve`, such as `max-queue: 128`.
+server:
+  # "::" on an IPv6 cluster.
+  host: 0.0.0.0
+  # Not `auto`, which would serve from the CPU if the GPU could not be opened.
+  device: cuda:0
+  drain-seconds: 10
+  log-format: json
+
+# The text of a --config-file and a --tuning-table. Give them with --set-file.
+configFile: ""
+tuningTable: ""
+
+# A pod that is not warm after this long is restarted.
+startupSeconds: 1800
+
+# A replaced pod loses its caches. With OnDelete, you choose when each one goes.
+updateStrategy: RollingUpdate
+
+kernelCache:
+  # Whether compiled kernels outlive the pod, in a PersistentVolumeClaim. Fixed at install.
+  persistent: false
+  size: 10Gi
+  # By default, the cluster's.
+  storageClassName: ""
+
+access:
+  token:
+    enabled: true
+    # A Secret with the key `token`. By default, one is generated.
+    existingSecret: ""
+  tls:
+    enabled: true
+    # A Secret with tls.crt, tls.key and, for mutual TLS, ca.crt. By default, one is generated.
+    existingSecret: ""
+    # Whether clients need certificates too.
+    mutual: false
+
+# For the names in a generated certificate.
+clusterDomain: cluster.local
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may reach the gRPC port. An empty list admits no one.
+  clients:
+    - podSelector: {}
+  # Likewise for the metrics port.
+  scrapers:
+    - namespaceSelector: {}
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+monitoring:
+  # These two need the Prometheus Operator.
+  serviceMonitor: false
+  prometheusRule: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  # Labels by which your Prometheus and Grafana select the three.
+  labels: {}
+
+# The GPU is added to the limits.
+resources:
+  requests:
+    cpu: 2
+    memory: 8Gi
+
+# Further variables, by name.
+env: {}
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+podAnnotations: {}
+podLabels: {}
