@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 STUBS ?= client
+# Empty, to use the helm, etcd, kube-* and prometheus on PATH.
+DEPLOY_TOOLS ?= $(VENV)/deploy-tools
 
-.PHONY: demo test test-gpu test-compile lint stubs benchmark
+.PHONY: demo test test-gpu test-compile test-deploy lint stubs benchmark
 
 demo: $(VENV)/.with-base
 	$(BIN)/mqa-server demo
@@ -19,6 +21,9 @@ test-compile: $(VENV)/.with-test $(VENV)/triton-oldest
 	for triton in "" $(VENV)/triton-oldest; do \
 		TRITON_INTERPRET=0 PYTHONPATH=$$triton $(BIN)/pytest --numprocesses auto tests/compile || exit; \
 	done
+
+test-deploy: $(VENV)/.with-test | $(DEPLOY_TOOLS)
+	PATH="$(addsuffix /bin:,$(abspath $(DEPLOY_TOOLS)))$$PATH" $(BIN)/pytest -rsfE tests/deploy
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check
@@ -43,6 +48,10 @@ benchmark: $(VENV)/.with-benchmark
 
 $(VENV)/triton-oldest: | $(VENV)/.with-test
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
+
+$(VENV)/deploy-tools: | $(VENV)/.with-test
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge \
+		'kubernetes-helm>=4' kubernetes-server etcd prometheus || { rm -rf $@; exit 1; }
 
 $(VENV)/.with-%: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
