@@ -1,4 +1,4 @@
-"""Who may call: TLS for the port, and a bearer token for every RPC but the health checks."""
+"""Who may call: TLS for the port, and a bearer token for every RPC but the health check."""
 
 import hmac
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health
+from grpc_health.v1 import health, health_pb2
 
 from mqa_client.wire import OPERATIONS, SERVICE
 from mqa_client.wire.credentials import Reloaded, read_authorities, read_identity, read_tokens
@@ -30,8 +30,10 @@ class TokenCheck(grpc.ServerInterceptor):
     ) -> Any:
         method = handler_call_details.method
         header = str(dict(handler_call_details.invocation_metadata).get("authorization", ""))
-        if method.startswith(f"/{health.SERVICE_NAME}/") or self._accepts(header):
+        if self._accepts(header):
             return continuation(handler_call_details)
+        if method == f"/{health.SERVICE_NAME}/Check":
+            return _answering_at_once(continuation(handler_call_details))
         error = Unauthenticated(
             "the bearer token is not accepted" if header else "the server needs a bearer token"
         )
@@ -45,6 +47,14 @@ class TokenCheck(grpc.ServerInterceptor):
         scheme, _, offered = header.encode(errors="replace").partition(b" ")
         matches = [hmac.compare_digest(offered, token.encode()) for token in self._tokens()]
         return scheme.lower() == b"bearer" and any(matches)
+
+
+def _answering_at_once(check: Any) -> Any:
+    """To wait for the request would let a stranger keep a thread, by never sending it."""
+    return grpc.stream_stream_rpc_method_handler(
+        lambda _, context: iter([check.unary_unary(health_pb2.HealthCheckRequest(), context)]),
+        response_serializer=check.response_serializer,
+    )
 
 
 def tls_credentials(config: Config) -> grpc.ServerCredentials | None:

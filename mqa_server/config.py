@@ -56,13 +56,13 @@ class Config:
         check_choice("decode_kernel", self.decode_kernel, (None, "unified", "paged_decode"))
         for name in ("port", "metrics_port"):
             check_int(name, getattr(self, name), 0, 65535)
-        # Protobuf cannot hold 2 GiB.
+        # Protobuf cannot hold 2 GiB, and on AMD such a tensor takes another, unchecked binary.
         for name in ("max_request_bytes", "max_reply_bytes", "lane_bytes"):
             check_int(name, getattr(self, name), 4096, 2000 * MIB)
+        check_int("max_scratch_bytes", self.max_scratch_bytes, 1, 2000 * MIB)
         for name in ("max_rows", "max_caches", "max_queue", "max_streams"):
             check_int(name, getattr(self, name), 1, 2**20)
-        for name in ("max_scratch_bytes", "max_queue_bytes"):
-            check_int(name, getattr(self, name), 1, 2**62)
+        check_int("max_queue_bytes", self.max_queue_bytes, 1, 2**62)
         for name, least in (("hang_seconds", 0.1), ("drain_seconds", 0)):
             if not least <= (seconds := getattr(self, name)) <= 86400:
                 raise InvalidArgument(f"{name} is {seconds}; it must be from {least} to 86400")

@@ -100,7 +100,7 @@ class Dispatcher:
             resident.layer = 0
             call, replayable = step.remember(
                 "call",
-                (name, request.SerializeToString()),
+                (name, request.SerializeToString(), self._host.trust.exclusion_count),
                 partial(self._prepare_resident, prepare, resident.handle),
             )
             cache = self._host.registry.find(resident.handle)
@@ -188,7 +188,8 @@ class Dispatcher:
         request.ClearField("batch")
         if slots is not None:
             request.append.ClearField("slots")
-        return (self._recent_step if len(parts[0]) <= _RECENT_STEP_BYTES else _parse_step)(*parts)
+        is_small = sum(map(len, filter(None, parts))) <= _RECENT_STEP_BYTES
+        return (self._recent_step if is_small else _parse_step)(*parts)
 
     def _prepare(self, name: str, request: KernelRequest, step: Step, caller: Caller) -> Prepared:
         """A call is first prepared with stand-ins, so that a bad one causes no check."""

@@ -1,5 +1,8 @@
 """The server's errors, and the one place where they become gRPC statuses."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import grpc
 from google.protobuf.message import DecodeError
 
@@ -72,6 +75,15 @@ def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
     # The message travels in a header, and gRPC drops a call whose headers pass 8 KiB.
     message = message.encode(errors="replace")[:2000].decode(errors="ignore")
     return code or grpc.StatusCode.INTERNAL, message
+
+
+@contextmanager
+def naming(setting: str, value: object) -> Iterator[None]:
+    """The system's errors do not say which setting caused them."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"{setting} is {value}: {error.strerror or error}") from error
 
 
 def check_limit(what: str, value: int, limit_name: str, limit: int) -> None:

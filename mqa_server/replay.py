@@ -33,6 +33,7 @@ from mqa_server.worker import Stopwatch
 MAX_GRAPHS = 64
 MAX_SCRATCH_BYTES = 64 << 20
 """Graphs share their working memory, and keep it."""
+_CALLS_AFTER_NO_MEMORY = 1000
 
 
 class Replayable:
@@ -87,7 +88,7 @@ class _Captured(NamedTuple):
 
 @dataclass
 class _Shape:
-    calls: int = 0
+    calls_before_capture: int = 1
     captured: _Captured | None = None
 
 
@@ -114,10 +115,14 @@ class Graphs:
     ) -> dict[str, Array] | None:
         """Returns None when a shape is first seen: it may have to compile, or never come again."""
         shape = self._shape(replayable.key)
-        shape.calls += 1
-        if shape.calls == 1:
+        if shape.calls_before_capture:
+            shape.calls_before_capture -= 1
             return None
-        shape.captured = shape.captured or self._capture(call, replayable, cache)
+        try:
+            shape.captured = shape.captured or self._capture(call, replayable, cache)
+        except torch.OutOfMemoryError:  # A capture cannot use the memory that other calls reuse.
+            shape.calls_before_capture = _CALLS_AFTER_NO_MEMORY
+            return None
         graph, queries, first_result, places = shape.captured
 
         staged = self._in.array

@@ -27,6 +27,7 @@ from mqa_server.config import (
 )
 from mqa_server.config_file import declared_caches
 from mqa_server.dispatch import Dispatcher
+from mqa_server.errors import naming
 from mqa_server.health import Health
 from mqa_server.lanes import Lanes
 from mqa_server.metrics import Metrics
@@ -43,6 +44,8 @@ log = logging.getLogger(__name__)
 
 _SPARE_THREADS = 8
 """Beyond those that may wait for the device: for probes, and for refusing what does not fit."""
+_LAST_PIECE_SECONDS = 5
+"""After a drain, for a call whose caller is gone to reach the end of its piece of work."""
 
 
 class Server:
@@ -69,17 +72,19 @@ class Server:
             running.callback(health.close)
             health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
             _bind_gauges(metrics, host, worker, streams, health)
-            exporter, _ = prometheus_client.start_http_server(config.metrics_port, config.host)
+            with naming("metrics_port", config.metrics_port):
+                exporter, _ = prometheus_client.start_http_server(config.metrics_port, config.host)
             exporter.set_app(health.with_probes(prometheus_client.make_wsgi_app(collectors)))
             running.callback(exporter.server_close)
             running.callback(exporter.shutdown)
             self.metrics_url = f"http://{name}:{exporter.server_port}/metrics"
             log.info("warming up", extra={"metrics_url": self.metrics_url})
 
-            running.callback(worker.stop)
+            running.callback(self._stop_work, streams)
             lanes = None
             if config.lane_dir is not None:
-                lanes = Lanes(Path(config.lane_dir), streams, host.limits)
+                with naming("lane_dir", config.lane_dir):
+                    lanes = Lanes(Path(config.lane_dir), streams, host.limits)
                 running.callback(lanes.stop)
             service = Service(host, dispatcher, streams, lanes, outcomes)
             service.add_to(server)
@@ -87,10 +92,7 @@ class Server:
                 service.create_cache(request, Caller(Stopwatch(), lambda: None))
 
             self.address = f"{name}:{_listen(server, f'{name}:{config.port}', credentials)}"
-            running.callback(
-                lambda: server.stop(0 if self.failure else config.drain_seconds).wait()
-            )
-            running.callback(streams.stop)
+            running.callback(self._drain, server, streams, config.drain_seconds)
             running.callback(health.set_draining)
             health.set_ready()
             log.info("serving", extra={"address": self.address, "device": self.device.name})
@@ -104,6 +106,17 @@ class Server:
     def stop(self) -> None:
         """Refuses new calls, gives those under way `drain_seconds`, and closes the ports."""
         self._running.close()
+
+    def _drain(self, server: grpc.Server, streams: Streams, seconds: float) -> None:
+        seconds = 0 if self.failure else seconds
+        stopped = server.stop(seconds)
+        streams.drain(seconds)
+        stopped.wait()
+
+    def _stop_work(self, streams: Streams) -> None:
+        self._worker.stop(_LAST_PIECE_SECONDS)
+        if not self.failure:  # Python aborts if it exits while a lane's thread is inside PyTorch.
+            streams.wait_until_closed(_LAST_PIECE_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -125,6 +138,7 @@ def _grpc_server(config: Config, outcomes: Outcomes) -> grpc.Server:
             ("grpc.so_reuseport", 0),
             # Frees the streams of clients that vanish, and lets clients look for us likewise.
             ("grpc.keepalive_time_ms", 60_000),
+            ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.max_pings_without_data", 0),
             ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
         ],

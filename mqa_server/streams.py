@@ -25,15 +25,14 @@ class Stream:
         outcomes: Outcomes,
         origin: Origin,
         is_connected: Callable[[], bool],
-        lane: Carrier | None,
     ) -> None:
         self._dispatcher = dispatcher
         self._outcomes = outcomes
         self._origin = origin
         self._calls = 0
         self._is_connected = is_connected
-        self._lane = lane
         self._steps: dict[int, Step] = {}
+        self.lane: Carrier | None = None
         self.is_busy = False
         self.is_stopping = False
 
@@ -51,15 +50,12 @@ class Stream:
         """From a `RunStepsRequest` to its `RunStepsResponse`."""
         name, stopwatch, response = "RunSteps", Stopwatch(), pb.RunStepsResponse()
         try:
-            if isinstance(data, LimitExceeded):
-                raise data
-            request, carrier = decode(pb.RunStepsRequest, data)
-            carrier = self._lane or carrier
+            request, carrier, size = self._read(data)
             step, kind = self._step(request), request.WhichOneof("call")
             if kind is None:
                 raise InvalidArgument("call is missing; it must be logits, select or attend")
             name = kind.capitalize()
-            caller = Caller(stopwatch, self._presence(request.timeout), carrier, len(data))
+            caller = Caller(stopwatch, self._presence(request.timeout), carrier, size)
             outcome = getattr(response, kind)
             self._dispatcher.kernel(name, getattr(request, kind), outcome, caller, step)
             self._dispatcher.finish(name, outcome, caller)
@@ -70,6 +66,16 @@ class Stream:
             code, message = self._outcomes.failed(name, error, origin)
             failure = pb.Failure(code=code.value[0], message=message, request_id=origin.request_id)
             return pb.RunStepsResponse(failure=failure).SerializeToString()
+
+    def _read(self, data: bytes | LimitExceeded) -> tuple[pb.RunStepsRequest, Carrier, int]:
+        try:
+            if isinstance(data, LimitExceeded):
+                raise data
+            request, carrier = decode(pb.RunStepsRequest, data)
+        except Exception:
+            self._steps.clear()  # It may have been meant to replace any of them.
+            raise
+        return request, self.lane or carrier, len(data)
 
     def _call_origin(self) -> Origin:
         return self._origin._replace(request_id=f"{self._origin.request_id}/{self._calls}")
@@ -107,7 +113,7 @@ class Streams:
         self._dispatcher = dispatcher
         self._outcomes = outcomes
         self._limit = limit
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
         self._hang_ups: dict[Stream, Callable[[], object]] = {}
         self._stopped = False
 
@@ -127,21 +133,30 @@ class Streams:
         hang_up: Callable[[], object],
         memory: memoryview | None = None,
     ) -> Iterator[Stream]:
-        with nullcontext() if memory is None else self._dispatcher.sharing(memory) as lane:
-            stream = Stream(self._dispatcher, self._outcomes, origin, is_connected, lane)
-            with self._lock:
-                self.check_room()
-                self._hang_ups[stream] = hang_up
-            try:
+        stream = Stream(self._dispatcher, self._outcomes, origin, is_connected)
+        with self._changed:
+            self.check_room()
+            self._hang_ups[stream] = hang_up
+        try:
+            with self._dispatcher.sharing(memory) if memory else nullcontext() as stream.lane:
                 yield stream
-            finally:
-                with self._lock:
-                    del self._hang_ups[stream]
+        finally:
+            with self._changed:
+                del self._hang_ups[stream]
+                self._changed.notify_all()
 
-    def stop(self) -> None:
-        with self._lock:
+    def drain(self, seconds: float) -> None:
+        """Ends each stream after its call under way, and those that are left after `seconds`."""
+        with self._changed:
             self._stopped = True
             for stream, hang_up in self._hang_ups.items():
                 stream.is_stopping = True
-                if not stream.is_busy:  # A busy one ends after its reply.
+                if not stream.is_busy:
                     hang_up()
+            self.wait_until_closed(seconds)
+            for hang_up in self._hang_ups.values():
+                hang_up()
+
+    def wait_until_closed(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._hang_ups, seconds)

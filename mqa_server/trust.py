@@ -65,6 +65,8 @@ class Trust:
         self._verdicts = _Recent[tuple[Variant, Backend], Verdict]()
         # By layout and heads alone, so that no option of a call changes whose bits it gets.
         self._rankings = _Recent[Hashable, Sequence[Backend]]()
+        self.exclusion_count = 0
+        """A choice holds for as long as this stays the same."""
         metrics.declare_backends(device.backends)
 
     def choose(self, variant: Variant, requested: Backend | None) -> Choice:
@@ -129,6 +131,7 @@ class Trust:
     def _record(self, variant: Variant, backend: Backend, verdict: Verdict) -> None:
         self._verdicts.put((variant, backend), verdict)
         if not verdict.passed:
+            self.exclusion_count += 1
             self._metrics.backend_exclusions.labels(backend, variant.family).inc()
             fields = {"backend": backend, "variant": str(variant), "error": verdict.failure}
             log.error("back end excluded", extra=fields)
@@ -137,7 +140,7 @@ class Trust:
         """Those that pass, by speed. The rest follow: they may yet pass for another variant."""
         racing = contenders(self._device, variant.layout)
         passed = [backend for backend in racing if self._passes(variant, backend, checks)]
-        if len(passed) > 1:
+        if passed:
             passed = fastest_first(self._times(variant, passed))
         order = list(dict.fromkeys([*passed, *backends_for(self._device, variant.layout)]))
         self._rankings.put((variant.layout, variant.heads), order)

@@ -106,12 +106,15 @@ class Worker:
         if self.failure is not None:
             raise DeviceLost(f"the device has failed, and the server must restart: {self.failure}")
 
-    def stop(self) -> None:
-        """Refuses new calls, and waits for the others."""
+    def stop(self, seconds: float) -> None:
+        """Refuses new calls, and waits this long for the others."""
         self._stopped = True
+        patience = threading.Timer(seconds, self.fail, ["a call has outlasted the drain"])
+        patience.start()
         with suppress(DeviceLost):
             self._acquire(0, is_new=False)
             self._release()
+        patience.cancel()
 
     def _acquire(self, request_bytes: int, *, is_new: bool) -> None:
         with self._lock:

@@ -14,7 +14,7 @@ from mqa_client.wire import WireError
 from mqa_kernels import InvalidArgument
 from mqa_server.cli.common import DeviceOption, exit_on, interrupt_on_sigterm
 from mqa_server.config import Config
-from mqa_server.errors import Excluded, LimitExceeded
+from mqa_server.errors import Excluded, LimitExceeded, naming
 from mqa_server.logs import LogFormat, LogLevel, log_to_stderr
 from mqa_server.server import Server
 
@@ -132,7 +132,8 @@ def serve(
     with suppress(KeyboardInterrupt), interrupt_on_sigterm():
         with exit_on(*errors):
             if cpus:
-                os.sched_setaffinity(0, cpus)  # Threads started later inherit it.
+                with naming("cpu", cpus):
+                    os.sched_setaffinity(0, cpus)  # Threads started later inherit it.
             config = Config(**{field.name: context.params[field.name] for field in fields(Config)})
             server = Server(config)
         with server:

@@ -17,6 +17,7 @@ _READS_CACHE = re.compile(
     r"|copy_async\("
 )
 _LOAD = re.compile(r"(global|buffer|flat)_load_|ld\.global|cp\.async\.(c[ag]|bulk\.tensor)")
+_WATERFALL = re.compile(r"buffer_load.*\n(?:(?!\.LBB).*\n){0,12}?\s*s_cbranch_execnz")
 _AMD_BYTES = {"dwordx4": 16, "b128": 16, "dwordx2": 8, "b64": 8, "dword": 4, "b32": 4}
 
 
@@ -38,6 +39,8 @@ class Binary:
 
     Loads of single bytes are left out: those are of scales, with a neighbour's source line.
     """
+    waterfalls: int
+    """AMD's buffer loads that loop over the lanes, as their base is not known to be the same."""
 
     @property
     def load_bytes(self) -> int | None:
@@ -61,6 +64,7 @@ def inspect(kernel: Any) -> Binary:
         matrix=sorted(set(re.findall(r"\b(?:v_mfma|v_wmma|wgmma\.mma|mma\.sync)\S+", assembly))),
         cache_loads=[load_bytes(line) for line in loads],
         pointer_loads=sum("buffer_load" not in line for line in loads if load_bytes(line) > 1),
+        waterfalls=len(_WATERFALL.findall(assembly)),
         **(_amd_usage(assembly) if amd else _nvidia_usage(kernel)),
     )
 

@@ -25,13 +25,15 @@ def _demanding() -> Iterator[Call]:
         yield Logits("foreign", shuffled=True, block_size=16, **shape)
         yield Logits("fp8", foreign_queries=True, shuffled=shuffled, **shape)
         yield Logits("fp4", shuffled=True, **shape)
-    for backend, head_dim, element, order, group in product(
-        BACKENDS, (32, 64, 128, 256), ("bf16", "fp8"), ("shuffled", "plain"), (8, 16, 32, 64)
+    blocks = (("shuffled", None), ("plain", 16), ("plain", 64))
+    for backend, head_dim, element, (order, block_size), group in product(
+        BACKENDS, (32, 64, 128, 256), ("bf16", "fp8"), blocks, (8, 16, 32, 64)
     ):
         yield Attend(
             head_dim,
             element,
             order,
+            block_size,
             token_scales=element == "fp8",
             huge=True,
             heads=8 * group,
@@ -53,6 +55,9 @@ def _other_code() -> Iterator[Call]:
             128, order="plain", block_size=16, heads=32, kernel="paged_decode", backend=backend
         )
         yield Attend(128, "foreign", order="plain", backend=backend)
+        yield Attend(128, "f16", order="shuffled_keys", block_size=16, backend=backend)
+        yield Attend(128, "fp8", order="shuffled_keys", kernel="paged_decode", backend=backend)
+        yield Attend(64, "fp8", block_size=16, token_scales=True, backend=backend)
     yield IndexWrite("fp4")
 
 

@@ -58,7 +58,8 @@ class Launch:
         settings = self.settings
         if isinstance(settings, TileSettings | LogitsSettings):
             settings = replace(settings, overhead_tiles=0)
-        return self.kernel.fn.__module__ if not self.reads_cache else None, self.name, settings
+        order = self.call.order if isinstance(settings, TileSettings) else None
+        return None if self.reads_cache else self.kernel.fn.__module__, self.name, order, settings
 
     @property
     def operand(self) -> str:

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import queue
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -114,6 +115,17 @@ def test_probes_need_no_token(guarded, channel):
     reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=20)
     assert reply.status == reply.SERVING
     assert probe(guarded, "livez") == probe(guarded, "readyz") == (200, "ready")
+
+
+def test_a_stranger_cannot_keep_a_thread_by_sending_nothing(channel):
+    never = queue.SimpleQueue()
+    check, watch = (
+        channel.stream_stream(f"/grpc.health.v1.Health/{name}")(iter(never.get, None), timeout=20)
+        for name in ("Check", "Watch")
+    )
+    assert len(list(check)) == 1
+    assert watch.code() == grpc.StatusCode.UNAUTHENTICATED
+    never.put(None), never.put(None)
 
 
 def test_tls_keeps_out_strangers_and_impostors(guarded, files, tmp_path):

@@ -37,6 +37,8 @@ def test_serve_takes_flags_and_variables_and_stops_on_sigterm():
         ("--max-queue=0", {}, "max_queue is 0"),
         ("--hang-seconds=nan", {}, "hang_seconds is nan"),
         ("--drain-seconds=-1", {}, "drain_seconds is -1"),
+        ("--lane-dir=/no/such/folder", {"MQA_DEVICE": "cpu"}, "lane_dir is /no/such/folder: No"),
+        ("--cpu=1000", {}, "cpu is [1000]"),
         ("--backend=fast", {}, "backend is 'fast'"),
         ("--device=cpu", {"MQA_BACKEND": "gluon"}, "backend on cpu is 'gluon'"),
         ("--decode-kernel=fast", {}, "decode_kernel is 'fast'"),

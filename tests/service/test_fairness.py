@@ -9,7 +9,8 @@ import mqa_kernels
 from mqa_client import Client, DeadlineExceeded, StaleHandle
 from mqa_kernels import runs
 from mqa_kernels.indexer import torch_backend
-from mqa_server import dispatch, service
+from mqa_server import dispatch, replay, service
+from tests.service.sabotage import raising
 from tests.service.support import index_call, keys_with_logits, metric, wait_until
 
 
@@ -166,3 +167,14 @@ def test_a_late_write_cannot_land_after_its_caller_has_written_again(serve, monk
         release.set()
         wait_until(lambda: metric(server, "mqa_requests_total", operation="Write") == 2)
         assert cache.logits(**index_call(lens=[1])).logits.item() == 2
+
+
+@pytest.mark.gpu
+def test_a_call_runs_without_a_graph_if_none_fits(serve, monkeypatch):
+    monkeypatch.setattr(replay.Graphs, "_capture", raising(torch.OutOfMemoryError()))
+    with serve("cuda") as server, Client(server.address) as client:
+        cache = client.create_index_cache("index", layers=1, num_blocks=2)
+        cache.write(layer=0, keys=keys_with_logits(1, 2, 3), slots=range(3))
+        for _ in range(3):
+            assert cache.logits(**index_call()).logits.tolist() == [[1, 2, 3]]
+        assert metric(server, "mqa_graph_replays_total") == 0

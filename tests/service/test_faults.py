@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from tempfile import TemporaryDirectory
 
 import grpc
 import numpy as np
@@ -33,15 +34,17 @@ class Scene:
         self._stack, self.gate = stack, gate
 
     def launch(self, *flags, device="cpu", **env):
-        backend = "torch" if device == "cpu" else "triton"
-        flags = (f"--device={device}", f"--backend={backend}", *flags)
+        # The other back ends' calls become graphs, which take no orders.
+        flags = (f"--device={device}", "--backend=torch", *flags)
         env |= {"GATE": str(self.gate)}
         self.server = ServerProcess(*flags, env=env, module="tests.service.faulty")
         return self._stack.enter_context(self.server)
 
-    def start(self, *flags, **settings):
+    def start(self, *flags, lane=False, **settings):
+        if lane:
+            flags += (f"--lane-dir={self._stack.enter_context(TemporaryDirectory())}",)
         address = self.launch(*flags, **settings).address
-        self.client = self._stack.enter_context(Client(address, retries=0))
+        self.client = self._stack.enter_context(Client(address, retries=0, lane=lane))
         self.cache = self.client.create_index_cache("index", layers=1, num_blocks=2)
         self.cache.write(**WRITE)
         assert self.is_intact()
@@ -122,8 +125,21 @@ def test_sigterm_finishes_the_calls_under_way_and_takes_no_more(scene):
     assert server.wait(30) == 0
 
 
+def test_sigterm_finishes_a_long_call_on_a_lane(scene):
+    server = scene.start("--max-scratch-bytes=150000", lane=True)
+    weights = np.full((600, 8), float(Order.WAIT))
+    call = index_call(600, [128] * 600, weights=weights)
+    running = scene.pool.submit(scene.cache.select, **call, k=1)  # It pauses between row groups.
+    wait_until(lambda: metric(server, "mqa_device_busy_seconds") > 0.05)
+    server.terminate()
+    server.wait_for("draining")
+    scene.gate.touch()
+    assert (running.result().indices == 2).all()
+    assert server.wait(30) == 0
+
+
 def test_a_drain_gives_up_on_a_hung_call(scene):
-    server = scene.start("--drain-seconds=0.2", "--hang-seconds=5")
+    server = scene.start("--drain-seconds=0.2")
     hung = scene.order(Order.WAIT)
     server.terminate()
     assert isinstance(hung.exception(), Unavailable)

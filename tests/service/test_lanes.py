@@ -15,7 +15,7 @@ from mqa_client import Client, InvalidArgument, ResourceExhausted
 from mqa_client.transport.base import enter_lane
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.service_pb2_grpc import MqaServiceStub
-from mqa_client.wire.steps import frame, frame_size, receive
+from mqa_client.wire.steps import STEPS_PER_STREAM, frame, frame_size, receive
 from mqa_client.wire.tensors import encode_tensor
 from tests.service.support import busy_device, index_call, metric, wait_until
 
@@ -156,3 +156,35 @@ def test_a_client_that_leaves_in_mid_call_changes_and_leaks_nothing(setup, monke
     wait_until(lambda: metric(server, "mqa_streams") == 0 and lane_mappings() <= mappings)
     assert metric(server, "mqa_requests_total", status="CANCELLED") == 1
     assert not cache.export_blocks(layer=0, block_ids=[0]).any()
+
+
+def test_a_step_whose_first_call_is_too_large_never_runs_on_an_older_batch(serve):
+    layer = index_call(block_tables=None, context_lens=None)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve(lane_dir=folder, lane_bytes=4096, max_request_bytes=2**14) as server,
+        Client(server.address, lane=True) as client,
+    ):
+        cache = client.create_index_cache("index", layers=1, num_blocks=2)
+        for length in range(1, STEPS_PER_STREAM + 3):
+            with cache.step(block_tables=[[0]], context_lens=[length]) as step:
+                if length > STEPS_PER_STREAM:
+                    with pytest.raises(ResourceExhausted, match="max_request_bytes"):
+                        step.logits(**layer | {"q": np.zeros((8, 8, 128), np.float32)})
+                assert step.logits(**layer).logits.shape == (1, length)
+
+
+def test_a_message_that_cannot_be_read_ends_the_steps(setup):
+    server, cache = setup
+    request = appending(cache)
+    request.step = 0
+    request.open.batch.CopyFrom(request.logits.batch)
+    request.open.slots.CopyFrom(request.logits.append.slots)
+    request.logits.ClearField("batch"), request.logits.append.ClearField("slots")
+    with lane_to(server) as (peer, _):
+        assert exchange(peer, request.SerializeToString()).HasField("logits")
+        assert exchange(peer, b"\xff").HasField("failure")
+        request.ClearField("open")
+        assert (
+            "no step has been opened" in exchange(peer, request.SerializeToString()).failure.message
+        )

@@ -271,7 +271,16 @@ def test_the_fastest_by_a_margin_serves_every_call(start, saboteur, monkeypatch,
 def test_a_wrong_back_end_does_not_race_however_fast(start, saboteur, monkeypatch):
     races = fix_races(monkeypatch, triton=(1, 1), gluon=(9, 9))
     saboteur.spoil("triton", "logits", one_percent_high)
-    assert (start()[2].logits(**index_call()).backend, races) == ("gluon", [])
+    assert (start()[2].logits(**index_call()).backend, races) == ("gluon", [["gluon"]] * 2)
+
+
+def test_a_back_end_that_fails_the_race_stops_serving_at_once(start, saboteur, monkeypatch):
+    fix_races(monkeypatch, triton=(1, 1), gluon=(None, 1))
+    index = start()[2]
+    assert index.logits(**index_call(), backend="gluon").backend == "gluon"
+    assert index.logits(**index_call()).backend == "triton"
+    with pytest.raises(Unsupported, match="wrong"):
+        index.logits(**index_call(), backend="gluon")
 
 
 @pytest.mark.gpu

@@ -72,6 +72,8 @@ class Link:
     def unpack(self, data: bytes) -> Any:
         response, carrier = decode(pb.RunStepsResponse, data)
         outcome = getattr(response, response.WhichOneof("outcome") or "failure")
+        if isinstance(outcome, pb.Failure):  # The server drops its steps if it cannot read a call.
+            self._steps = [None] * STEPS_PER_STREAM
         return _with_tensors(outcome, self._memory or carrier)
 
 
@@ -208,7 +210,10 @@ def link_errors() -> Iterator[None]:
 def enter_lane(peer: socket.socket, offer: pb.OpenLaneResponse) -> mmap.mmap:
     """Connects, and trades the token for the lane's memory."""
     peer.settimeout(_HANDSHAKE_SECONDS)
-    peer.connect(offer.socket)
+    try:
+        peer.connect(offer.socket)
+    except (FileNotFoundError, PermissionError) as error:
+        raise ConnectionError(f"the lane's socket, {offer.socket}: {error.strerror}") from None
     peer.sendall(offer.token)
     if not (descriptors := socket.recv_fds(peer, 1, 1)[1]):
         raise ConnectionRefusedError("the server did not take the token")

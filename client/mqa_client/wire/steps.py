@@ -55,12 +55,13 @@ def spin_until_readable(poller: "select.poll") -> None:
 
 
 def receive(peer: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (more := peer.recv(size - len(data), socket.MSG_WAITALL)):
+    pieces = []
+    while size:
+        if not (piece := peer.recv(size, socket.MSG_WAITALL)):
             raise ConnectionResetError("the other end closed the lane")
-        data += more
-    return data
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
 
 
 def frame_size(peer: socket.socket) -> int:

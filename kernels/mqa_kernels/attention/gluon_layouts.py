@@ -29,6 +29,7 @@ class AttentionLayouts:
     """The operands of both products."""
     dims: Order
     tokens: Order
+    loaded_queries: Layout
     key_words: Layout
     value_words: Layout
     """`[words of tokens, head_dim]`, or if the cache is plain `[tokens, words of dims]`."""
@@ -50,6 +51,7 @@ def attention_layouts(name: str, layout: KVLayout, settings: TileSettings) -> At
             [1, dims.words], [arch.lanes // lanes, lanes], [settings.num_warps, 1], [1, 0]
         )
     left, right = operands(product, arch.halves.taken)
+    queries = operands(product, dims.loaded)[0]
     return AttentionLayouts(
-        *constants(arch, product, left, right, dims, tokens, key_words, value_words)
+        *constants(arch, product, left, right, dims, tokens, queries, key_words, value_words)
     )

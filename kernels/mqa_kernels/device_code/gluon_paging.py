@@ -20,10 +20,10 @@ def find_blocks(
 ) -> gl.tensor:
     """The block of each of a tile's keys, or one number if a tile lies within a block."""
     if LAYOUT.block_size % CONFIG.tile == 0:
-        entry = tile // (LAYOUT.block_size // CONFIG.tile)
+        block = CONFIG.layouts.arch.load_scalar(table + tile // (LAYOUT.block_size // CONFIG.tile))
     else:
-        entry = (tile * CONFIG.tile + key) // LAYOUT.block_size
-    return gl.load(table + entry)
+        block = gl.load(table + (tile * CONFIG.tile + key) // LAYOUT.block_size)
+    return block
 
 
 @gluon.jit

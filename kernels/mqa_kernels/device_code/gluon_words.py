@@ -2,7 +2,7 @@
 
 A matrix instruction wants a few neighbours of the summed axis from each lane in turn, while a load
 gives each lane many. A sum does not mind its order, so the loaded elements stay where they are, and
-the other operand is read in `stored_order`. Tiles in flight are held as 32-bit words: the compilers
+the other operand is put in the same order. Tiles in flight are held as 32-bit words: the compilers
 would give every byte that crosses a loop's end a register of its own.
 """
 

@@ -18,7 +18,7 @@ class LogitsSettings(LaunchSettings):
     product_heads: int = 0
     """Query heads, over all rows, that fit one matrix product. It holds one row at the least."""
     products: int = 1
-    """Products, up to 2 in Triton and 4 in Gluon, that share a tile of keys."""
+    """Products, 1 or 2, that share a tile of keys."""
     programs_per_unit: int = 2
     overhead_tiles: int = 4
     body: Backend = "triton"
@@ -70,7 +70,6 @@ class IndexerSettings:
 _HOPPER = LogitsSettings(
     body="gluon_hopper",
     product_heads=128,
-    num_stages=2,
     programs_per_unit=4,
     compiler_options=(("maxnreg", 128),),
 )
@@ -124,5 +123,6 @@ def _triton(device: Device, layout: IndexLayout | None) -> IndexerSettings:
     logits = LogitsSettings(num_stages=2, products=2)
     if device.arch in ("gfx942", "gfx950"):
         logits = replace(logits, compiler_options=(("matrix_instr_nonkdim", 16),))
-        return IndexerSettings(logits, logits, TopKSettings(num_warps=8, lanes=64))
-    return IndexerSettings(logits, logits)
+    return IndexerSettings(
+        logits, logits, TopKSettings(num_warps=512 // device.lanes, lanes=device.lanes)
+    )

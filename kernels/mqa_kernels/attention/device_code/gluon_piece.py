@@ -26,7 +26,7 @@ from mqa_kernels.attention.device_code.scores import (
 )
 from mqa_kernels.attention.device_code.softmax import NO_PEAK
 from mqa_kernels.device_code.gluon_paging import axes
-from mqa_kernels.device_code.gluon_words import stored_order
+from mqa_kernels.device_code.gluon_words import operand_order
 
 
 @gluon.jit
@@ -44,14 +44,15 @@ def attend_piece(
     kv_head, first_tile, stop_tile = piece[1], piece[2], piece[3]
     QUERIES: gl.constexpr = CONFIG.queries
     HEAD_DIM: gl.constexpr = LAYOUT.head_dim
-    OPERAND: gl.constexpr = CONFIG.layouts.left
+    LOADED: gl.constexpr = CONFIG.layouts.loaded_queries
     PRODUCT: gl.constexpr = CONFIG.layouts.product
     BY_QUERY: gl.constexpr = gl.SliceLayout(1, PRODUCT)
 
-    query = gl.arange(0, QUERIES, gl.SliceLayout(1, OPERAND))
+    query = gl.arange(0, QUERIES, gl.SliceLayout(1, LOADED))
     places = place_queries(query, rows, kv_head, LAYOUT, CONFIG)
-    dim = stored_order(axes(QUERIES, HEAD_DIM, OPERAND)[1], CONFIG.layouts.dims)
-    queries, factor = load_queries(q, places, dim, LAYOUT, CONFIG)
+    queries, factor = load_queries(q, places, axes(QUERIES, HEAD_DIM, LOADED)[1], LAYOUT, CONFIG)
+    queries = operand_order(queries, CONFIG.layouts.dims)
+    queries = gl.convert_layout(queries, CONFIG.layouts.left, assert_trivial=True)
     places = place_queries(gl.arange(0, QUERIES, BY_QUERY), rows, kv_head, LAYOUT, CONFIG)
     view = view_of(gl.convert_layout(factor, BY_QUERY), places, rows, scoring)
 
