@@ -34,6 +34,6 @@ def _serves(backend: Backend, device: Device, layout: IndexLayout | KVLayout) ->
         # MI300X has no FP4 units. The H100 dequantises, so that the kernel can be checked on it.
         return device.arch != "gfx942"
     if backend == "gluon" and isinstance(layout, KVLayout) and device.lanes == 64:
-        # Across blocks each lane needs an address of its own, and large FP8 tiles then spill.
-        return not (layout.fp8 and layout.head_dim >= 128 and layout.block_size % 64)
+        # Across blocks each lane needs an address of its own, and FP8's long tiles then spill.
+        return not layout.fp8 or layout.block_size % 64 == 0
     return True

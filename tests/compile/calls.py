@@ -73,7 +73,7 @@ class Logits(_IndexCall):
     foreign_queries: bool = False
 
     @property
-    def converts_plain_keys(self) -> bool:
+    def converts_unshuffled_fp8(self) -> bool:
         return not self.shuffled and (self.element == "foreign" or self.foreign_queries)
 
     def __call__(self) -> None:
@@ -130,8 +130,8 @@ class Attend(_KVCall):
     softcap_and_alibi: bool = False
 
     @property
-    def converts_plain_keys(self) -> bool:
-        return self.order == "plain" and self.element == "foreign"
+    def converts_unshuffled_fp8(self) -> bool:
+        return self.order != "shuffled" and self.element in ("fp8", "foreign")
 
     def __call__(self) -> None:
         cache, per_head = self.cache(), torch.empty(self.heads)

@@ -58,6 +58,8 @@ def _other_code() -> Iterator[Call]:
         yield Attend(128, "f16", order="shuffled_keys", block_size=16, backend=backend)
         yield Attend(128, "fp8", order="shuffled_keys", kernel="paged_decode", backend=backend)
         yield Attend(64, "fp8", block_size=16, token_scales=True, backend=backend)
+        yield Attend(64, block_size=16, backend=backend)
+        yield Logits("fp8", block_size=16, shuffled=True, backend=backend)
     yield IndexWrite("fp4")
 
 

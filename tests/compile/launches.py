@@ -78,7 +78,7 @@ class Launch:
             lanes = self.config.layouts.arch.value.depth_lanes
             return min(16, layout.head_dim * layout.dtype.itemsize // lanes)
         # NVIDIA's compiler gives a thread as many FP8 values as make 16 bytes once converted.
-        return 8 if self.call.converts_plain_keys and not chip.device.is_amd else 16
+        return 8 if self.call.converts_unshuffled_fp8 and not chip.device.is_amd else 16
 
     @property
     def tile_within_block(self) -> bool:

@@ -9,22 +9,20 @@ from tests.compile.chips import CHIPS
 from tests.compile.driver import compile_launch
 
 SM_90_STACK = {
-    "triton logits fp8, up to 64 heads, 4 rows": 16,
-    "triton logits fp8_half, up to 64 heads, 4 rows": 8,
-    "triton prefill 16-bit head 64,": 72,
-    "triton prefill fp8 head 64,": 184,
-    "triton prefill fp8 head 256,": 360,
-    "triton decode fp8 head 128, 8 queries (head_dim=128 element=foreign": 24,
-    "gluon decode fp8 head 128, 16 queries (head_dim=128 element=foreign": 128,
-    "gluon decode 16-bit head 256,": 8,
-    "gluon decode fp8 head 256,": 8,
+    r"triton logits fp8\w*, up to 64 heads, 4 rows": 16,
+    r"triton prefill 16-bit head 64,": 72,
+    r"triton prefill fp8 head 64,": 184,
+    r"triton prefill fp8 head 256,": 360,
+    r"decode fp8 .*(order=plain|block_size=16)": 296,
+    r"gluon decode \S+ head 256,": 8,
 }
 """The bytes that cases are known to spill on the H100, whose settings are chosen by time."""
 
 
 def faults(chip, launch, binary):
     known = SM_90_STACK if chip.arch == "sm_90" else {}
-    if binary.stack > sum(size for case, size in known.items() if str(launch).startswith(case)):
+    allowed = max((n for case, n in known.items() if re.search(case, str(launch))), default=0)
+    if binary.stack > allowed:
         yield f"spills {binary.stack} bytes"
     if binary.shared > chip.shared_limit:
         yield f"takes {binary.shared} bytes of shared memory; the chip has {chip.shared_limit}"

@@ -33,5 +33,6 @@ def load_strips(
     ROWS: tl.constexpr = offsets.shape[0]
     STRIPS: tl.constexpr = offsets.shape[1] // STRIP
     offsets = offsets.reshape(ROWS, STRIPS, STRIP).permute(1, 0, 2).reshape(STRIPS, ROWS * STRIP)
+    offsets |= offsets & 1  # Changes nothing. Triton would drop hints that sat on a reshape.
     strips = tl.load(base + tl.max_contiguous(tl.multiple_of(offsets, [1, PACK]), [1, PACK]))
     return strips.reshape(STRIPS, ROWS, STRIP).permute(1, 0, 2).reshape(ROWS, STRIPS * STRIP)
