@@ -121,7 +121,7 @@ def test_the_reply_says_what_ran(client, server, index):
     assert [r.schedule for r in results] == ["legacy", "legacy", "balanced", "balanced", "legacy"]
     assert results[0].split_kv == legacy_split_kv(Device.of(server.device.torch_device), 1)
     assert (results[1].split_kv, results[4].split_kv) == (1000, 2)
-    assert {r.backend for r in results} == {client.info().backends[0]}
+    assert {r.backend for r in results} == {client.info().forced_backend or "torch"}
     assert index.logits(**call, backend="torch").backend == "torch"
     assert all(seconds > 0 for seconds in vars(results[0].timings).values())
 

@@ -196,7 +196,7 @@ def test_tune_takes_the_best_median_and_keeps_other_entries(server, client, path
 
     alter_replies(monkeypatch, alter)
     other = SHAPE | {"heads": 32, "schedule": "legacy"}
-    ran = {"backend": client.info().backends[0]}
+    ran = {"backend": client.info().forced_backend or "torch"}
     write(path, other, SHAPE | ran | {"split_kv": 9}, arch=client.info().arch)
     result = tune(server, path, "--batch=4", "--context=512", "--repeats=3", "--split-kv=7")
     assert "4/5" in result.output
