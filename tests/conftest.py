@@ -70,6 +70,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Some tests take many GiB, which their process would keep from the other workers."""
+    yield
+    if torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 def pytest_runtest_setup(item):
     interpreting = os.environ["TRITON_INTERPRET"] == "1"
     if item.get_closest_marker("gpu") and (interpreting or not torch.cuda.is_available()):
