@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 STUBS ?= client
-# Empty, to use the helm, etcd, kube-* and prometheus on PATH.
+# Empty, to use the helm, etcd, kube-*, prometheus and promtool on PATH.
 DEPLOY_TOOLS ?= $(VENV)/deploy-tools
 
-.PHONY: demo test test-gpu test-compile test-deploy lint stubs benchmark
+.PHONY: demo test test-gpu test-sanitizer test-compile test-deploy lint stubs benchmark
 
 demo: $(VENV)/.with-base
 	$(BIN)/mqa-server demo
@@ -15,6 +15,11 @@ test: $(VENV)/.with-test
 
 test-gpu: $(VENV)/.with-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m gpu
+
+# Without its cache, PyTorch allocates each tensor alone, so that its bounds are known.
+test-sanitizer: $(VENV)/.with-test
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -m gpu tests/kernels \
+		-k "golden or empty or stale or stores_stop or table_is_read or lengths_around or hopper or ties"
 
 # With the installed Triton, and then with the oldest that pyproject.toml allows.
 test-compile: $(VENV)/.with-test $(VENV)/triton-oldest
@@ -49,9 +54,12 @@ benchmark: $(VENV)/.with-benchmark
 $(VENV)/triton-oldest: | $(VENV)/.with-test
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
 
+# conda-forge's Prometheus has no promtool. Debian's, only unpacked, starts no service.
 $(VENV)/deploy-tools: | $(VENV)/.with-test
-	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge \
-		'kubernetes-helm>=4' kubernetes-server etcd prometheus || { rm -rf $@; exit 1; }
+	(micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge \
+		'kubernetes-helm>=4' kubernetes-server etcd && \
+	cd $@ && apt-get download --quiet prometheus && dpkg-deb --extract prometheus_*.deb debian && \
+	cp debian/usr/bin/prom* bin) || { rm -rf $@; exit 1; }
 
 $(VENV)/.with-%: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)

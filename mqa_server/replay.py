@@ -16,6 +16,7 @@ import torch
 
 from mqa_client.wire.tensors import Array
 from mqa_kernels import AttentionPlan, LogitsPlan, buckets
+from mqa_kernels.graphs import capturing
 from mqa_server.operations.prepared import Prepared
 from mqa_server.registry import Cache
 from mqa_server.staging import (
@@ -163,21 +164,14 @@ class Graphs:
         tensors = dict(zip([*call.tensors][::-1], views, strict=True))
         whole_pool = cache.spec.wrap(cache.pool.flatten(0, 1))
 
-        captured = torch.cuda.CUDAGraph()
-        # torch.cuda.graph would also empty the allocator's cache, which is slow.
-        with torch.cuda.stream(self._stream):
-            pool = self._latest.pool() if self._latest else None
-            captured.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                small = replayable.starts[-1]
-                self._inputs[:small].copy_(self._in.pinned[:small], non_blocking=True)
-                results = call.run(whole_pool, plan, slots, tensors, lambda: None)
-                first, *others = map(bytes_of, results.values())
-                starts = offsets(result.nbytes for result in results.values())
-                for start, other in zip(starts[1:], others, strict=False):
-                    self._out.pinned[start:][: len(other)].copy_(other, non_blocking=True)
-            finally:
-                captured.capture_end()
+        with capturing(self._stream, self._latest.pool() if self._latest else None) as captured:
+            small = replayable.starts[-1]
+            self._inputs[:small].copy_(self._in.pinned[:small], non_blocking=True)
+            results = call.run(whole_pool, plan, slots, tensors, lambda: None)
+            first, *others = map(bytes_of, results.values())
+            starts = offsets(result.nbytes for result in results.values())
+            for start, other in zip(starts[1:], others, strict=False):
+                self._out.pinned[start:][: len(other)].copy_(other, non_blocking=True)
         self._latest = captured
         fetched = {
             name: host_view_like(self._out.array, start, result)

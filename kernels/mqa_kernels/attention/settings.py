@@ -56,7 +56,8 @@ def _gluon(device: Device, layout: KVLayout) -> TileSettings:
     """A tile is as small as 16-byte loads allow, and one warp takes it whole if it can."""
     warps = max(1, layout.head_dim // (2 * device.lanes))
     # Large FP8 tiles need over half of a CDNA SIMD's registers, so each SIMD gets one wave.
-    waves = 1 if device.lanes == 64 and layout.fp8 and layout.head_dim >= 128 else 2
+    large = layout.fp8 and layout.head_dim >= (64 if layout.order == "plain" else 128)
+    waves = 1 if large and device.lanes == 64 else 2
     programs = 4 * waves // warps
     return TileSettings(
         gluon=True,
@@ -126,7 +127,7 @@ def _amd(device: Device, layout: KVLayout) -> AttentionSettings:
         narrow = replace(narrow, num_warps=2, programs_per_unit=4)
         wide = replace(wide, queries=32, num_warps=2, programs_per_unit=4)
     if layout.fp8 and layout.head_dim == 256 and device.arch == "gfx950":
-        wide = replace(wide, compiler_options=())  # Triton 3.6 spills with 16 × 16 instructions.
+        wide = replace(wide, keys_on_m=True, num_warps=8)  # Every other way spills.
     if device.arch == "gfx942" and layout.head_dim >= 128 and not layout.fp8:
         # With prefetching, one program would take over half of the LDS and so run alone.
         narrow = replace(narrow, num_stages=1, programs_per_unit=3)

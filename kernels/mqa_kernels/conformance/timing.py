@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import torch
 
 from mqa_kernels.device import Device
+from mqa_kernels.graphs import capturing
 
 Run: TypeAlias = Callable[[], torch.Tensor]
 Name = TypeVar("Name")
@@ -25,14 +26,8 @@ def capture(run: Run) -> Captured:
     run()  # Compiling and uploading cannot be captured.
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    graph = torch.cuda.CUDAGraph()
-    # Unlike torch.cuda.graph, this leaves its stream even if the capture fails.
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            run()
-        finally:
-            graph.capture_end()
+    with capturing(torch.cuda.Stream()) as graph:
+        run()
     return Captured(graph, run)
 
 
