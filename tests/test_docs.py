@@ -1,4 +1,5 @@
 import re
+from operator import attrgetter
 
 import pytest
 
@@ -14,3 +15,18 @@ def test_the_python_on_a_page_runs(page, serve):
     assert blocks
     with serve() as server:
         exec("\n".join(blocks).replace("localhost:50051", server.address), {})
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=attrgetter("name")
+)
+def test_the_links_on_a_page_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
