@@ -5,6 +5,7 @@
 
 import os
 import tempfile
+from copy import deepcopy
 
 import grpc
 import pytest
@@ -151,3 +152,9 @@ def test_mutated_steps_leave_the_link_usable(victim, path, random):
             data = carrier.encode(message)
             send(damaged(random, data) if random.random() < 0.15 else data)
         assert send(in_step(name, seed).SerializeToString()) == expected
+
+
+def test_a_call_cannot_abandon_itself(victim):
+    request = deepcopy(victim.seeds["CopyBlocks"][0])
+    request.fence.CopyFrom(pb.Fence(id=2**40 + 7, abandoned=[2**40 + 7]))
+    assert victim.call("CopyBlocks", request.SerializeToString()).status == "INVALID_ARGUMENT"
