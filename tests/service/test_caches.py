@@ -16,7 +16,7 @@ from mqa_client import (
     StaleHandle,
 )
 from mqa_server import Config, Server
-from tests.service.support import index_call, keys_with_logits, metric
+from tests.service.support import index_call, keys_with_logits, metric, wait_until
 
 
 def create(client, kind, name="cache", **changes):
@@ -204,7 +204,7 @@ def test_a_cache_is_freed_after_a_call_on_it_failed(client, monkeypatch):
         with pytest.raises(ResourceExhausted):
             cache.write(layer=0, keys=keys_with_logits(1), slots=[0])
         cache.delete()
-        assert pools[0]() is None
+        wait_until(lambda: pools[0]() is None)  # gRPC replies before it lets go of the error.
     finally:
         gc.enable()
 
