@@ -75,6 +75,8 @@ def from_rpc_error(error: grpc.RpcError) -> MqaError:
     message = error.details() or ""
     if "Received message larger than max" in message:  # gRPC's own words
         message += "; the limit is max_request_bytes"
+    elif message == "CANCELLED":
+        message = "the server cut the call off, as it does when it stops"
     trailers: Any = error.trailing_metadata() or ()
     request_id = next((value for key, value in trailers if key == REQUEST_ID), None)
     return _identified(_BY_CODE.get(error.code(), MqaError)(message), request_id)

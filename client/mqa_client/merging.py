@@ -131,4 +131,8 @@ def _sink_logits(sinks: TensorLike, shape: tuple[int, ...]) -> Array:
         logits = as_array("sinks", sinks)
     if logits.shape != shape[1:]:
         raise InvalidArgument(f"sinks has shape {list(logits.shape)}; it must be [{shape[1]}]")
-    return np.broadcast_to(logits.astype(np.float32), shape)
+    logits = logits.astype(np.float32)
+    if not (good := logits < np.inf).all():  # A sink of -inf is no sink.
+        head = good.argmin()
+        raise InvalidArgument(f"sinks[{head}] is {logits[head]}; it must be finite")
+    return np.broadcast_to(logits, shape)

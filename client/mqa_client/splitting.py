@@ -17,7 +17,8 @@ class ContextSplit:
     """Divides contexts into parts. A pod stores its part, in order, as a sequence of its own.
 
     The methods take integers of any shape, and return that shape. If `starts` differ by sequence,
-    the first axis runs over the sequences, or over rows with the same number to each.
+    the first axis runs over the sequences, or over rows with the same number to each. If their
+    numbers differ, give each row its own line of `starts`.
     """
 
     def __init__(self, starts: TensorLike, *, period: int | None = None) -> None:

@@ -47,6 +47,7 @@ def test_every_flag_is_a_value_or_is_the_charts_own():
         ("server: {port: 1}", "'port' not allowed"),
         ("server: {max-queue: 0}", "/server/max-queue"),
         ("server: {max-cache-bytes: 10Gi}", "/server/max-cache-bytes"),
+        ("server: {max-scratch-bytes: 4294967296}", "/server/max-scratch-bytes"),
         ("server: {backend: cuda}", "/server/backend"),
         ("server: {drain-seconds: null}", "drain-seconds"),
         ("gpu: {nodeLabels: {a: [9]}}", "/gpu/nodeLabels/a/0"),
@@ -77,6 +78,15 @@ def test_a_release_name_that_pods_cannot_have_is_refused(helm, name):
 
 def test_a_pod_without_its_gpu_does_not_serve_from_the_cpu(helm):
     assert "--device=cuda:0" in pod_template(helm.render())["spec"]["containers"][0]["args"]
+
+
+def test_the_operators_variables_win_over_the_charts(helm):
+    objects = helm.render(values={"env": {"TRITON_CACHE_DIR": "/var/cache/mqa/other"}})
+    env = {
+        each["name"]: each["value"]
+        for each in pod_template(objects)["spec"]["containers"][0]["env"]
+    }
+    assert env == {"HOME": "/tmp", "TRITON_CACHE_DIR": "/var/cache/mqa/other"}
 
 
 def test_access_control_is_on_until_it_is_turned_off(helm):

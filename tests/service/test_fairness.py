@@ -171,7 +171,7 @@ def test_a_late_write_cannot_land_after_its_caller_has_written_again(serve, monk
 
 @pytest.mark.gpu
 def test_a_call_runs_without_a_graph_if_none_fits(serve, monkeypatch):
-    monkeypatch.setattr(replay.Graphs, "_capture", raising(torch.OutOfMemoryError()))
+    monkeypatch.setattr(replay, "bytes_of", raising(torch.OutOfMemoryError()))  # In mid-capture.
     with serve("cuda") as server, Client(server.address) as client:
         cache = client.create_index_cache("index", layers=1, num_blocks=2)
         cache.write(layer=0, keys=keys_with_logits(1, 2, 3), slots=range(3))

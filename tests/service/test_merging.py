@@ -116,7 +116,6 @@ def test_merged_attention_is_that_of_the_whole(dtype, case, random, level, has_s
         (np.log(64), np.log(128), 3, np.log(256)),
         (0, 200, 0, 200),
         (0, -np.inf, 6, np.log(2)),
-        (0, np.inf, 0, np.inf),
         (3e38, 0, 6, 3e38),
         (-3e38, -np.inf, 6, -3e38),
         (np.nan, 0, np.nan, np.nan),
@@ -193,6 +192,8 @@ BAD_CALLS = {
     "part 0 has no position 0": lambda: ContextSplit([0, 0]).to_context(0, [0]),
     "each of the 2 sequences": lambda: ContextSplit([[0], [0]]).part_lens(0, [1, 2, 3]),
     r"sinks has shape \[1\]": lambda: merge_attention([ATTENDED] * 2, HALVES, sinks=[0.0]),
+    r"sinks\[1\] is nan": lambda: merge_attention([ATTENDED] * 2, HALVES, sinks=[0, np.nan]),
+    r"sinks\[0\] is inf": lambda: merge_attention([ATTENDED] * 2, HALVES, sinks=[np.inf, 0]),
 }
 
 

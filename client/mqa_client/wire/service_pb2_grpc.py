@@ -235,8 +235,9 @@ class MqaServiceServicer(object):
 
     def RunSteps(self, request_iterator, context):
         """Runs the layers of steps, whose batches are sent and planned once. Each request gets one
-        response, in order. An error fails its call alone. A stream that is accepted sends its
-        x-request-id at once, in its headers.
+        response, in order. An error fails its call alone, but a request that cannot be read also
+        closes the stream's steps. A stream that is accepted sends its x-request-id at once, in its
+        headers. A stopping server ends a stream between two calls, with UNAVAILABLE or CANCELLED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ image: {{ printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVers
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 args: {{- include "mqa.args" . | nindent 2 }}
 env:
-  {{- range $name, $value := merge $writable (.Values.env | default dict) }}
+  {{- range $name, $value := mergeOverwrite $writable (.Values.env | default dict) }}
   - {name: {{ quote $name }}, value: {{ toJson $value }}}
   {{- end }}
 ports:
