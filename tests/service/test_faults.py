@@ -1,6 +1,7 @@
 """Each test has a server in a process of its own, which it breaks, floods, stops or kills."""
 
 import asyncio
+import queue
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from tempfile import TemporaryDirectory
@@ -19,6 +20,7 @@ from mqa_client import (
     StaleHandle,
     Unavailable,
 )
+from mqa_client.errors import from_rpc_error
 from mqa_client.wire import SERVICE
 from tests.service.faulty import Order
 from tests.service.support import index_call, keys_with_logits, metric, probe, wait_until
@@ -123,6 +125,19 @@ def test_sigterm_finishes_the_calls_under_way_and_takes_no_more(scene):
     assert running.result().logits.tolist() == [[1001, 2002, 4004]]
     assert waiting.result().queue > 0
     assert server.wait(30) == 0
+
+
+def test_sigterm_ends_an_idle_stream_and_the_client_says_why(scene):
+    server, requests = scene.start(), queue.SimpleQueue()
+    with grpc.insecure_channel(server.address) as channel:
+        stream = channel.stream_stream(f"/{SERVICE}/RunSteps")(iter(requests.get, None), timeout=30)
+        wait_until(lambda: metric(server, "mqa_streams") == 1)
+        server.terminate()
+        error = from_rpc_error(stream.exception())
+        requests.put(None)
+    assert stream.code() == grpc.StatusCode.CANCELLED
+    assert isinstance(error, Unavailable)
+    assert "when it stops" in str(error)
 
 
 def test_sigterm_finishes_a_long_call_on_a_lane(scene):
