@@ -132,8 +132,10 @@ def test_sigterm_ends_an_idle_stream_and_the_client_says_why(scene):
     with grpc.insecure_channel(server.address) as channel:
         stream = channel.stream_stream(f"/{SERVICE}/RunSteps")(iter(requests.get, None), timeout=30)
         wait_until(lambda: metric(server, "mqa_streams") == 1)
+        scene.order(Order.WAIT)  # Keeps the server, and so the socket, from closing first.
         server.terminate()
         error = from_rpc_error(stream.exception())
+        scene.gate.touch()
         requests.put(None)
     assert stream.code() == grpc.StatusCode.CANCELLED
     assert isinstance(error, Unavailable)
