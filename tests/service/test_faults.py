@@ -129,14 +129,13 @@ def test_sigterm_finishes_the_calls_under_way_and_takes_no_more(scene):
 
 def test_sigterm_ends_an_idle_stream_and_the_client_says_why(scene):
     server, requests = scene.start(), queue.SimpleQueue()
-    with grpc.insecure_channel(server.address) as channel:
-        stream = channel.stream_stream(f"/{SERVICE}/RunSteps")(iter(requests.get, None), timeout=30)
-        wait_until(lambda: metric(server, "mqa_streams") == 1)
-        scene.order(Order.WAIT)  # Keeps the server, and so the socket, from closing first.
-        server.terminate()
-        error = from_rpc_error(stream.exception())
-        scene.gate.touch()
-        requests.put(None)
+    stream = scene.client._transport._start("RunSteps", iter(requests.get, None), timeout=30)
+    wait_until(lambda: metric(server, "mqa_streams") == 1)
+    scene.order(Order.WAIT)  # Keeps the connection open. Its closing would give UNAVAILABLE.
+    server.terminate()
+    error = from_rpc_error(stream.exception())
+    scene.gate.touch()
+    requests.put(None)
     assert stream.code() == grpc.StatusCode.CANCELLED
     assert isinstance(error, Unavailable)
     assert "when it stops" in str(error)
