@@ -28,6 +28,7 @@ def running_prometheus(folder, scrape_config, rules):
         return json.loads(text)["data"]
 
     flags = {"config.file": "prometheus.yaml", "web.listen-address": address}
+    flags["storage.tsdb.path"] = "data"  # Debian's default is in /var/lib, and outlives the test.
     with running(folder, "prometheus", flags):
         eventually(lambda: page(f"http://{address}/-/ready")[0] == 200)
         yield ask
