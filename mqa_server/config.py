@@ -1,5 +1,6 @@
 """The server's settings."""
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,11 @@ import torch
 from mqa_kernels import AttentionKernel, Backend, Device, InvalidArgument
 from mqa_kernels.checks import check_choice, check_int
 
+log = logging.getLogger(__name__)
+
 MIB = 1 << 20
+
+GPU_DEVICE_FILES = (Path("/dev/kfd"), Path("/dev/nvidiactl"))
 
 ATOM_TOGGLES = ("ATOM_ENABLE_TRITON_UNIFIED_ATTENTION_DECODE", "ATOM_USE_UNIFIED_ATTN")
 """ATOM's switches between the decode kernels. The first, which is for decode alone, wins."""
@@ -28,8 +33,10 @@ class Config:
     """For calls that name none. "auto" is the fastest that passes its check."""
     decode_kernel: AttentionKernel | None = None
     """The default is what `ATOM_TOGGLES` say, and "unified" if neither is set."""
-    max_request_bytes: int = 256 * MIB
-    max_reply_bytes: int = 256 * MIB
+    graphs: bool = True
+    """Whether small calls may run as captured graphs."""
+    max_request_bytes: int = 512 * MIB
+    max_reply_bytes: int = 512 * MIB
     max_rows: int = 16384
     max_cache_bytes: int | None = None
     """The default is 90% of a GPU's free memory at start, or half of the host's on a CPU."""
@@ -43,6 +50,8 @@ class Config:
     lane_bytes: int = 16 * MIB
     tuning_table: Path | None = None
     config_file: Path | None = None
+    state_dir: Path | None = None
+    """For the crash record. On a GPU, the default is a folder in Triton's cache."""
     hang_seconds: float = 300
     """One piece of work may hold the device this long, compiling included."""
     drain_seconds: float = 10
@@ -71,10 +80,42 @@ class Config:
 
 def find_device(name: str) -> Device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if name == "auto":
+    if name == "gpu" and not gpus:
+        raise InvalidArgument(f"device is 'gpu', but {unseen_gpu() or 'torch finds no GPU'}")
+    if name == "auto" and (reason := unseen_gpu()):
+        log.warning("USING THE CPU, although this node has a GPU: %s", reason)
+    if name in ("auto", "gpu"):
         name = gpus[0] if gpus else "cpu"
-    check_choice("device", name, ("auto", "cpu", *gpus))
+    check_choice("device", name, ("auto", "gpu", "cpu", *gpus))
     return Device.of(name)
+
+
+def unseen_gpu() -> str | None:
+    """What is amiss, if a GPU's device files exist and yet torch counts no GPU."""
+    files = [str(path) for path in GPU_DEVICE_FILES if path.exists()]
+    if not files or torch.cuda.device_count():
+        return None
+    return (
+        f"{' and '.join(files)} exists, and torch {torch.__version__} finds no GPU. Check that it "
+        "is a CUDA or ROCm build, the driver, the access to /dev/dri and *_VISIBLE_DEVICES"
+    )
+
+
+def triton_version(device: Device) -> str:
+    if device.arch == "cpu":
+        return ""
+    import triton  # Late, because only Linux has it.
+
+    return str(triton.__version__)
+
+
+def default_state_dir(device: Device) -> Path | None:
+    """Triton's cache is the one folder that a GPU server is sure to be able to write."""
+    if device.arch == "cpu":
+        return None
+    import triton
+
+    return Path(triton.knobs.cache.dir, "mqa-server")
 
 
 def default_cache_bytes(device: Device) -> int:

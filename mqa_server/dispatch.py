@@ -1,9 +1,11 @@
 """Takes each call that uses the device through its stages, whichever way it arrived."""
 
+import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -13,7 +15,10 @@ from mqa_client.wire.carriers import Carrier, SharedMemory
 from mqa_client.wire.steps import KernelRequest, layer_tensors
 from mqa_client.wire.tensors import DTYPES, Array, check_size
 from mqa_kernels import InvalidArgument, buckets
+from mqa_kernels.conformance import judge
+from mqa_kernels.conformance.replay import check_graph_replay
 from mqa_kernels.conformance.samples import apart
+from mqa_server.crash_record import CrashRecord
 from mqa_server.fences import Fences
 from mqa_server.fields import optional_field, payload_of
 from mqa_server.metrics import Metrics
@@ -24,7 +29,9 @@ from mqa_server.registry import Cache
 from mqa_server.replay import Graphs, Replayable
 from mqa_server.staging import Bytes, PinnedLane, Staging, bytes_of
 from mqa_server.trust import Question
-from mqa_server.worker import Caller, Worker
+from mqa_server.worker import Caller, Stopwatch, Worker
+
+log = logging.getLogger(__name__)
 
 Pause: TypeAlias = Callable[[], None]
 
@@ -41,18 +48,47 @@ TRANSFERS: dict[str, Callable[[Host, Any], tuple[Job, Any]]] = {
 }
 
 _RECENT_STEP_BYTES = 1 << 20
+_WARNING_SECONDS = 60
 
 
 class Dispatcher:
-    def __init__(self, host: Host, worker: Worker, metrics: Metrics) -> None:
+    def __init__(
+        self, host: Host, worker: Worker, metrics: Metrics, record: CrashRecord, *, graphs: bool
+    ) -> None:
+        self._record = record
+        self._entry = lru_cache(256)(record.entry)
+        self._next_warning = 0.0
         self._host = host
         self._worker = worker
         self._metrics = metrics
         self._fences = Fences()
         self._staging = Staging(host.device.torch_device)
-        self._graphs = Graphs(self._staging) if host.device.arch != "cpu" else None
+        self._on_gpu = host.device.arch != "cpu"
+        self._graphs = Graphs(self._staging) if self._on_gpu and graphs else None
+        self.graph_failure = ""
+        metrics.graph_replay_enabled.set_function(lambda: self._graphs is not None)
         # Unary callers send a step's batch with each layer. It is still planned only once.
         self._recent_step = lru_cache(16)(_parse_step)
+
+    @property
+    def graph_replay(self) -> Literal["on", "off", "failed"]:
+        return "on" if self._graphs else "failed" if self.graph_failure else "off"
+
+    def check_graphs(self) -> None:
+        if self._graphs is None:
+            return
+        device, failure = self._host.device, self._record.earlier_crash("graph replay")
+        if failure is None:
+            caller = Caller(Stopwatch(), lambda: None)
+            with self.turn(caller), self._record.checking("graph replay"):
+                failure = judge(lambda _: check_graph_replay(device), "torch", device).failure
+        if failure:
+            self._stop_graphs(failure)
+
+    def _stop_graphs(self, failure: str) -> None:
+        self._graphs, self.graph_failure = None, failure
+        self._metrics.graph_check_failures.inc()
+        log.error("graph replay is off: it failed its check", extra={"error": failure})
 
     def call(self, name: str, request: Any, caller: Caller) -> Any:
         reply = self.run(name, request, caller)
@@ -68,7 +104,7 @@ class Dispatcher:
         while job.unsettled:
             self._settle(job.unsettled, caller)
             job, reply = TRANSFERS[name](self._host, request)
-        with self.turn(caller, job.handle, getattr(request, "fence", None)) as pause:
+        with self.turn(caller, job.handle, getattr(request, "fence", None), work=name) as pause:
             results = self._run_job(job, caller, pause)
         _deliver(results, reply, caller.carrier)
         return reply
@@ -110,22 +146,59 @@ class Dispatcher:
         _check_payloads(tensors, payloads, call)
 
         reply.CopyFrom(call.reply)
-        with self.turn(caller, resident and resident.handle, fence) as pause:
+        with self.turn(caller, resident and resident.handle, fence, work=call.description) as pause:
             results = None
             if self._graphs and replayable and cache:
-                lane = carrier if isinstance(carrier, PinnedLane) else None
-                results = self._graphs.run(
-                    call, replayable, cache, layer, payloads, caller.stopwatch, lane
+                results = self._replay(
+                    self._graphs, call, replayable, cache, layer, payloads, caller
                 )
             if results is None:
                 results = self._run_kernel(call, cache, layer, payloads, caller, pause)
-            else:
-                self._metrics.graph_replays.inc()
+        if call.unread_slots:
+            self._warn_of_unread(call)
         _deliver(results, reply, carrier)
+
+    def _replay(
+        self,
+        graphs: Graphs,
+        call: Prepared,
+        replayable: Replayable,
+        cache: Cache,
+        layer: int,
+        payloads: list[Bytes],
+        caller: Caller,
+    ) -> dict[str, Array] | None:
+        """Returns None if the call must be launched plainly. An append can safely run twice."""
+        is_on_trial = graphs.is_on_trial(replayable)
+        if is_on_trial:  # A lane's client must not be able to make the two runs differ.
+            payloads[:] = map(bytes, payloads)
+        lane = caller.carrier if isinstance(caller.carrier, PinnedLane) else None
+        replay = partial(graphs.run, call, replayable, cache, layer, payloads, caller.stopwatch)
+        if (results := replay(None if is_on_trial else lane)) is None:
+            return None
+        if is_on_trial:
+            launched = self._run_kernel(call, cache, layer, payloads, caller, lambda: None)
+            for name in launched.keys() - {"nan_counts"}:
+                if launched[name].tobytes() != results[name].tobytes():
+                    self._stop_graphs(
+                        f"a replay's {name} differ from plain launches: {call.description}"
+                    )
+                    return launched
+        self._metrics.graph_replays.inc()
+        return results
+
+    def _warn_of_unread(self, call: Prepared) -> None:
+        self._metrics.unread_appends.inc(call.unread_slots)
+        if (now := time.monotonic()) >= self._next_warning:
+            self._next_warning = now + _WARNING_SECONDS
+            log.warning(
+                "a call appended to slots that it does not read; check slots, tables and lengths",
+                extra={"tokens": call.unread_slots, "call": call.description},
+            )
 
     def sharing(self, memory: memoryview) -> AbstractContextManager[Carrier]:
         """The carrier for a lane with this memory."""
-        if self._graphs:
+        if self._on_gpu:
             return closing(PinnedLane(memory, self._staging.device))
         return nullcontext(SharedMemory(memory))
 
@@ -143,6 +216,7 @@ class Dispatcher:
         handle: pb.CacheHandle | None = None,
         fence: pb.Fence | None = None,
         *,
+        work: str | None = None,
         may_queue: bool = False,
     ) -> Iterator[Pause]:
         """Has the device, for as long as the caller, its cache and its fence allow."""
@@ -153,18 +227,21 @@ class Dispatcher:
                 self._host.registry.find(handle)
             if fence is not None:
                 self._fences.admit(fence)
+            self._record.note(self._entry(work))
 
         caller.stopwatch.lap("validate")
         with self._worker.turn(admit, caller.request_bytes, may_queue=may_queue) as pause:
             caller.stopwatch.lap("queue")
             try:
-                if self._graphs:
+                if self._on_gpu:
                     torch.cuda.set_device(self._staging.device)  # Each thread has its own.
                 yield pause
             except Exception:
                 self._check_device()
                 raise
             finally:
+                if self._worker.failure is None:
+                    self._record.note()
                 self._metrics.observe_compiles()
 
     def _check_device(self) -> None:

@@ -6,10 +6,13 @@ It is alive while its device works. It is ready when it is alive, warm and not d
 import logging
 import threading
 from collections.abc import Iterable
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from grpc_health.v1 import health, health_pb2
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from mqa_client.wire import SERVICE
 from mqa_server.worker import Worker
@@ -19,9 +22,31 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 0.1
 
 
+class _StandardServices(health.HealthServicer, reflection.ReflectionServicer):
+    """gRPC's health and reflection. Their streams never end, and would keep a drain waiting."""
+
+    def __init__(self) -> None:
+        health.HealthServicer.__init__(self)
+        names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.ReflectionServicer.__init__(self, names)
+        self.streams: set[grpc.ServicerContext] = set()
+
+    def Watch(self, request: Any, context: Any, send_response_callback: Any = None) -> Any:
+        return super().Watch(request, self._tracked(context), send_response_callback)
+
+    def ServerReflectionInfo(self, request_iterator: Any, context: Any) -> Any:
+        return super().ServerReflectionInfo(request_iterator, self._tracked(context))
+
+    def _tracked(self, context: grpc.ServicerContext) -> grpc.ServicerContext:
+        self.streams.add(context)
+        if not context.add_callback(partial(self.streams.discard, context)):
+            self.streams.discard(context)
+        return context
+
+
 class Health:
     def __init__(self, worker: Worker, hang_seconds: float) -> None:
-        self.servicer = health.HealthServicer()
+        self.servicer = _StandardServices()
         self._worker = worker
         self._hang_seconds = hang_seconds
         self._phase: Literal["warming up", "ready", "draining"] = "warming up"
@@ -35,6 +60,14 @@ class Health:
     @property
     def is_ready(self) -> bool:
         return self.is_alive and self._phase == "ready"
+
+    def add_to(self, server: grpc.Server) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self.servicer, server)
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(self.servicer, server)
+
+    def end_streams(self) -> None:
+        for stream in self.servicer.streams.copy():
+            stream.cancel()
 
     def set_ready(self) -> None:
         self._phase = "ready"
@@ -53,11 +86,14 @@ class Health:
 
         def app(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
             passes = {"/livez": self.is_alive, "/readyz": self.is_ready}.get(environ["PATH_INFO"])
-            if passes is None:
+            status, text = "404 Not Found", "the pages are /metrics, /livez and /readyz"
+            if passes is not None:
+                status = "200 OK" if passes else "503 Service Unavailable"
+                text = self._worker.failure or self._phase
+            elif environ["PATH_INFO"] in ("/", "/metrics", "/metrics/"):
                 return metrics(environ, start_response)
-            status = "200 OK" if passes else "503 Service Unavailable"
             start_response(status, [("Content-Type", "text/plain; charset=utf-8")])
-            return [f"{self._worker.failure or self._phase}\n".encode()]
+            return [f"{text}\n".encode()]
 
         return app
 

@@ -33,6 +33,7 @@ class Lanes(socketserver.ThreadingUnixStreamServer):
     request_queue_size = 128
 
     def __init__(self, folder: Path, streams: Streams, limits: pb.Limits) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         self._path = folder.absolute() / f"mqa-{secrets.token_hex(4)}.sock"
         super().__init__(str(self._path), socketserver.BaseRequestHandler)
         self._path.chmod(0o666)  # The token, not the file's mode, keeps others out.

@@ -62,6 +62,19 @@ class Metrics:
         self.graph_replays = Counter(
             "mqa_graph_replays", "Calls that ran as a captured graph.", registry=registry
         )
+        self.graph_replay_enabled = Gauge(
+            "mqa_graph_replay_enabled", "1 if small calls run as graphs.", registry=registry
+        )
+        self.graph_check_failures = Counter(
+            "mqa_graph_check_failures",
+            "Checks that graph replay failed. After the first, no graph is used.",
+            registry=registry,
+        )
+        self.unread_appends = Counter(
+            "mqa_unread_appends",
+            "Tokens appended to slots that no row of their call reads.",
+            registry=registry,
+        )
         self.streams = Gauge("mqa_streams", "Open streams and lanes.", registry=registry)
         self.backend_checks = Counter(
             "mqa_backend_checks",

@@ -34,6 +34,9 @@ from mqa_server.worker import Stopwatch
 MAX_GRAPHS = 64
 MAX_SCRATCH_BYTES = 64 << 20
 """Graphs share their working memory, and keep it."""
+CHECKED_REPLAYS = 2
+"""A graph's first replays are compared with plain launches. The second has new inputs."""
+
 _CALLS_AFTER_NO_MEMORY = 1000
 
 
@@ -91,6 +94,7 @@ class _Captured(NamedTuple):
 class _Shape:
     calls_before_capture: int = 1
     captured: _Captured | None = None
+    replays: int = 0
 
 
 class Graphs:
@@ -103,6 +107,11 @@ class Graphs:
         self._stream = torch.cuda.Stream(staging.device)
         self._shape = lru_cache(MAX_GRAPHS)(lambda _: _Shape())
         self._latest: torch.cuda.CUDAGraph | None = None
+
+    def is_on_trial(self, replayable: Replayable) -> bool:
+        """Whether the next call of this shape is a replay that must be checked."""
+        shape = self._shape(replayable.key)
+        return not shape.calls_before_capture and shape.replays < CHECKED_REPLAYS
 
     def run(
         self,
@@ -124,6 +133,7 @@ class Graphs:
         except torch.OutOfMemoryError:  # A capture cannot use the memory that other calls reuse.
             shape.calls_before_capture = _CALLS_AFTER_NO_MEMORY
             return None
+        shape.replays += 1
         graph, queries, first_result, places = shape.captured
 
         staged = self._in.array

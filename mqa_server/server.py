@@ -9,23 +9,23 @@ from typing import Self
 
 import grpc
 import prometheus_client
-from grpc_health.v1 import health_pb2_grpc
-from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
-from grpc_reflection.v1alpha import reflection
+import torch
 
-from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
-from mqa_kernels import MAX_CONTEXT, MAX_K, MAX_SPLIT_KV
+from mqa_kernels import MAX_CONTEXT, MAX_K, MAX_SPLIT_KV, Device
 from mqa_server.access import TokenCheck, tls_credentials
 from mqa_server.config import (
     Config,
     default_cache_bytes,
     default_decode_kernel,
+    default_state_dir,
     find_device,
     memory_in_use,
     total_memory,
+    triton_version,
 )
 from mqa_server.config_file import declared_caches
+from mqa_server.crash_record import CrashRecord
 from mqa_server.dispatch import Dispatcher
 from mqa_server.errors import naming
 from mqa_server.health import Health
@@ -38,6 +38,7 @@ from mqa_server.service import Service
 from mqa_server.streams import Streams
 from mqa_server.trust import Trust
 from mqa_server.tuning import TuningTable
+from mqa_server.version import VERSION
 from mqa_server.worker import Caller, Stopwatch, Worker
 
 log = logging.getLogger(__name__)
@@ -60,17 +61,20 @@ class Server:
         declared = declared_caches(Path(config.config_file)) if config.config_file else ()
         credentials = tls_credentials(config)
         server = _grpc_server(config, outcomes)
-        host = _host(config, metrics)
-        self.device = host.device
+        self.device = find_device(config.device)
         self._worker = worker = Worker(config.max_queue, config.max_queue_bytes)
-        dispatcher = Dispatcher(host, worker, metrics)
-        streams = Streams(dispatcher, outcomes, config.max_streams)
 
         name = f"[{config.host}]" if ":" in config.host else config.host
         with ExitStack() as running:
+            with naming("state_dir", config.state_dir):
+                record = _crash_record(config, self.device)
+            running.callback(record.close)
+            host = _host(config, self.device, metrics, record)
+            dispatcher = Dispatcher(host, worker, metrics, record, graphs=config.graphs)
+            streams = Streams(dispatcher, outcomes, config.max_streams)
             health = Health(worker, config.hang_seconds)
             running.callback(health.close)
-            health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
+            health.add_to(server)
             _bind_gauges(metrics, host, worker, streams, health)
             with naming("metrics_port", config.metrics_port):
                 exporter, _ = prometheus_client.start_http_server(config.metrics_port, config.host)
@@ -81,6 +85,7 @@ class Server:
             log.info("warming up", extra={"metrics_url": self.metrics_url})
 
             running.callback(self._stop_work, streams)
+            dispatcher.check_graphs()
             lanes = None
             if config.lane_dir is not None:
                 with naming("lane_dir", config.lane_dir):
@@ -92,7 +97,7 @@ class Server:
                 service.create_cache(request, Caller(Stopwatch(), lambda: None))
 
             self.address = f"{name}:{_listen(server, f'{name}:{config.port}', credentials)}"
-            running.callback(self._drain, server, streams, config.drain_seconds)
+            running.callback(self._drain, server, health, streams, config.drain_seconds)
             running.callback(health.set_draining)
             health.set_ready()
             log.info("serving", extra={"address": self.address, "device": self.device.name})
@@ -107,9 +112,10 @@ class Server:
         """Refuses new calls, gives those under way `drain_seconds`, and closes the ports."""
         self._running.close()
 
-    def _drain(self, server: grpc.Server, streams: Streams, seconds: float) -> None:
+    def _drain(self, server: grpc.Server, health: Health, streams: Streams, seconds: float) -> None:
         seconds = 0 if self.failure else seconds
         stopped = server.stop(seconds)
+        health.end_streams()
         streams.drain(seconds)
         stopped.wait()
 
@@ -127,7 +133,7 @@ class Server:
 
 def _grpc_server(config: Config, outcomes: Outcomes) -> grpc.Server:
     threads = config.max_queue + config.max_streams + _SPARE_THREADS
-    server = grpc.server(
+    return grpc.server(
         ThreadPoolExecutor(threads, thread_name_prefix="mqa-grpc"),
         interceptors=[] if config.token_file is None else [TokenCheck(config.token_file, outcomes)],
         # The pool's own queue has no bound.
@@ -143,8 +149,6 @@ def _grpc_server(config: Config, outcomes: Outcomes) -> grpc.Server:
             ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
         ],
     )
-    reflection.enable_server_reflection([SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
-    return server
 
 
 def _listen(server: grpc.Server, address: str, credentials: grpc.ServerCredentials | None) -> int:
@@ -171,8 +175,13 @@ def _bind_gauges(
         metrics.cache_bytes.labels(kind).set_function(partial(host.registry.used_bytes, kind))
 
 
-def _host(config: Config, metrics: Metrics) -> Host:
-    device = find_device(config.device)
+def _crash_record(config: Config, device: Device) -> CrashRecord:
+    folder = Path(config.state_dir) if config.state_dir else default_state_dir(device)
+    versions = f"mqa-server {VERSION}, torch {torch.__version__}, Triton {triton_version(device)}"
+    return CrashRecord(folder, f"{device.name}, {versions}")
+
+
+def _host(config: Config, device: Device, metrics: Metrics, record: CrashRecord) -> Host:
     cache_bytes = config.max_cache_bytes
     limits = pb.Limits(
         max_request_bytes=config.max_request_bytes,
@@ -195,6 +204,6 @@ def _host(config: Config, metrics: Metrics) -> Host:
         if config.tuning_table
         else TuningTable()
     )
-    trust = Trust(device, None if config.backend == "auto" else config.backend, metrics)
+    trust = Trust(device, None if config.backend == "auto" else config.backend, metrics, record)
     decode_kernel = config.decode_kernel or default_decode_kernel()
     return Host(device, registry, limits, decode_kernel, tuning, trust)

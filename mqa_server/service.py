@@ -11,6 +11,7 @@ from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.carriers import Carrier, decode
 from mqa_client.wire.enums import encode_enum
 from mqa_kernels import InvalidArgument
+from mqa_server.config import triton_version
 from mqa_server.dispatch import KERNELS, TRANSFERS, Dispatcher
 from mqa_server.errors import Cancelled, Expired, LimitExceeded, Stopping
 from mqa_server.lanes import Lanes
@@ -113,6 +114,9 @@ class Service:
             limits=self._host.limits,
             cache_bytes=self._registry.used_bytes(),
             forced_backend=encode_enum("backend", pb.Backend, trust.forced),
+            graph_replay=encode_enum("graph_replay", pb.GraphReplay, self._dispatcher.graph_replay),
+            graph_replay_failure=self._dispatcher.graph_failure,
+            triton_version=triton_version(device),
             exclusions=[
                 pb.Exclusion(
                     backend=encode_enum("backend", pb.Backend, name), variant=variant, reason=reason

@@ -29,6 +29,7 @@ from mqa_kernels.conformance import (
     race,
     workloads,
 )
+from mqa_server.crash_record import CrashRecord
 from mqa_server.errors import Excluded
 from mqa_server.metrics import Metrics
 
@@ -58,7 +59,10 @@ class Exclusion(NamedTuple):
 
 
 class Trust:
-    def __init__(self, device: Device, forced: Backend | None, metrics: Metrics) -> None:
+    def __init__(
+        self, device: Device, forced: Backend | None, metrics: Metrics, record: CrashRecord
+    ) -> None:
+        self._crashes = record
         self.forced = forced and device.backend(forced)
         self._device = device
         self._metrics = metrics
@@ -123,7 +127,12 @@ class Trust:
 
     def _passes(self, variant: Variant, backend: Backend, checks: Callable[..., Check]) -> bool:
         if (verdict := self._verdicts.get((variant, backend))) is None:
-            verdict = judge(checks(variant), backend, self._device)
+            name = f"{backend} on {variant}"
+            if crash := self._crashes.earlier_crash(name):
+                verdict = Verdict(failure=crash)
+            else:
+                with self._crashes.checking(name):
+                    verdict = judge(checks(variant), backend, self._device)
             self._metrics.backend_checks.labels(backend, variant.family).inc()
             self._record(variant, backend, verdict)
         return verdict.passed

@@ -98,6 +98,10 @@ class ServerInfo:
     cache_bytes: int
     forced_backend: Backend | None = None
     exclusions: tuple[Exclusion, ...] = ()
+    graph_replay: Literal["on", "off", "failed"] | None = None
+    """It is "failed" once a replay has been wrong in a check. Graphs are then no longer used."""
+    graph_replay_failure: str = ""
+    triton_version: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,10 @@ AddressOption = Annotated[
     str, typer.Option(envvar="MQA_ADDRESS", help="The server's host and port.")
 ]
 DeviceOption = Annotated[
-    str, typer.Option(envvar="MQA_DEVICE", help="auto, cpu or cuda:N (AMD too).")
+    str,
+    typer.Option(
+        envvar="MQA_DEVICE", help="auto, cpu, gpu (the first, or an error) or cuda:N (AMD too)."
+    ),
 ]
 
 

@@ -1,10 +1,13 @@
 """`mqa-server serve`"""
 
+import faulthandler
 import logging
 import os
+import re
 import threading
 from contextlib import suppress
 from dataclasses import fields
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +28,20 @@ _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 def _option(variable: str, help: str) -> Any:
     return typer.Option(envvar=variable, help=help)
+
+
+def _size(variable: str, help: str) -> Any:
+    return typer.Option(envvar=variable, help=help, parser=_parse_size, metavar="SIZE")
+
+
+def _parse_size(given: str | int) -> int:
+    """Bytes, or a number and a unit: 8GiB and 8Gi are 8 × 2^30, 8GB and 8G are 8 × 10^9."""
+    with suppress(ValueError):
+        return int(given)
+    if not (size := re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?)b?|b)", str(given).strip().lower())):
+        raise typer.BadParameter(f"{given!r} is no size; give bytes, or a size such as 8GiB")
+    number, prefix, binary = size.groups()
+    return int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
 
 
 def serve(
@@ -48,30 +65,31 @@ def serve(
             "MQA_DECODE_KERNEL", "unified or paged_decode. By default ATOM's variables decide."
         ),
     ] = None,
+    graphs: Annotated[
+        bool, _option("MQA_GRAPHS", "Run small calls as graphs, if replays pass their check.")
+    ] = Config.graphs,
     max_request_bytes: Annotated[
-        int, _option("MQA_MAX_REQUEST_BYTES", "The largest request.")
+        int, _size("MQA_MAX_REQUEST_BYTES", "The largest request.")
     ] = Config.max_request_bytes,
     max_reply_bytes: Annotated[
-        int, _option("MQA_MAX_REPLY_BYTES", "The largest reply.")
+        int, _size("MQA_MAX_REPLY_BYTES", "The largest reply.")
     ] = Config.max_reply_bytes,
     max_rows: Annotated[int, _option("MQA_MAX_ROWS", "Query rows in a call.")] = Config.max_rows,
     max_cache_bytes: Annotated[
         int | None,
-        _option(
-            "MQA_MAX_CACHE_BYTES", "All caches together. By default 90% of the free GPU memory."
-        ),
+        _size("MQA_MAX_CACHE_BYTES", "All caches together. By default 90% of the free GPU memory."),
     ] = None,
     max_caches: Annotated[
         int, _option("MQA_MAX_CACHES", "The number of caches.")
     ] = Config.max_caches,
     max_scratch_bytes: Annotated[
-        int, _option("MQA_MAX_SCRATCH_BYTES", "A call's working memory.")
+        int, _size("MQA_MAX_SCRATCH_BYTES", "A call's working memory.")
     ] = Config.max_scratch_bytes,
     max_queue: Annotated[
         int, _option("MQA_MAX_QUEUE", "Calls that may wait for the device.")
     ] = Config.max_queue,
     max_queue_bytes: Annotated[
-        int, _option("MQA_MAX_QUEUE_BYTES", "The requests that wait, together.")
+        int, _size("MQA_MAX_QUEUE_BYTES", "The requests that wait, together.")
     ] = Config.max_queue_bytes,
     max_streams: Annotated[
         int, _option("MQA_MAX_STREAMS", "Open streams and lanes.")
@@ -81,13 +99,17 @@ def serve(
         _option("MQA_LANE_DIR", "Offer same-node lanes, with their socket in this folder."),
     ] = None,
     lane_bytes: Annotated[
-        int, _option("MQA_LANE_BYTES", "Shared memory for each lane.")
+        int, _size("MQA_LANE_BYTES", "Shared memory for each lane.")
     ] = Config.lane_bytes,
     tuning_table: Annotated[
         Path | None, _option("MQA_TUNING_TABLE", "A table from `tune`.")
     ] = None,
     config_file: Annotated[
         Path | None, _option("MQA_CONFIG_FILE", "Caches to create and warm before serving.")
+    ] = None,
+    state_dir: Annotated[
+        Path | None,
+        _option("MQA_STATE_DIR", "Record what runs here, for the process after a crash to read."),
     ] = None,
     cpus: Annotated[
         list[int] | None,
@@ -118,6 +140,7 @@ def serve(
 ) -> None:
     """Serve until SIGINT or SIGTERM."""
     log_to_stderr(log_format, log_level)
+    faulthandler.enable(2)  # On ROCm, a bad access aborts the process.
     # gRPC reports a port in use as a RuntimeError.
     errors = (
         InvalidArgument,

@@ -143,6 +143,7 @@ class KernelCall:
     def plan(self, operation: str, make: Callable[..., P], variant: Reader, **options: Any) -> P:
         """The step's plan for these options. The request's split wins, then the table's."""
         backend, self._unsettled = self.host.trust.choose(variant, self.requested_backend)
+        self._description = f"{operation} with {backend} on {variant}"
         source = self.source
         options |= self._execution | {"heads": self.heads, "backend": backend}
 
@@ -164,6 +165,7 @@ class KernelCall:
             inline_cache=None if resident else self.source.cache,
             tensors=self.tensors,
             slots=None,
+            description=self._description,
             unsettled=self._unsettled,
             **fields,
         )

@@ -57,5 +57,9 @@ class Prepared:
     reply: Message
     reply_bytes: int
     scratch_bytes: int = 0
+    description: str
+    """Names the kernels, for the crash record."""
+    unread_slots: int = 0
+    """How many of the appended tokens no row reads."""
     unsettled: tuple[Question, ...]
     """While there is any, the call must not run."""

@@ -5,11 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.enums import decode_enum
-from mqa_kernels import Backend, InvalidArgument, Slots, write_index_keys, write_kv
+from mqa_kernels import Backend, InvalidArgument, Rows, Slots, write_index_keys, write_kv
 from mqa_kernels.attention.write import check_kv
 from mqa_kernels.conformance import WriteVariant
 from mqa_kernels.indexer.write import check_index_keys
@@ -72,7 +73,31 @@ def with_append(
         store(cache, slots, tensors)
         return then(cache, plan, slots, tensors, pause)
 
-    return replace(prepared, slots=slots, run=run, unsettled=unsettled + prepared.unsettled)
+    block_size = call.source.spec.layout.block_size
+    unread = step.remember(
+        "unread", (len(call.rows), block_size), lambda: count_unread(slots, call.rows, block_size)
+    )
+    unsettled += prepared.unsettled
+    return replace(prepared, slots=slots, run=run, unread_slots=unread, unsettled=unsettled)
+
+
+def count_unread(slots: Slots, rows: Rows, block_size: int) -> int:
+    """How many slots lie in no sequence, or past the end of their sequence's last row."""
+    is_live = rows.ends > 0
+    sequences, last = rows.sequences[is_live], rows.ends[is_live] - 1
+    # Nearly always, a new token is the last key of its own row.
+    own = rows.block_tables[sequences, last // block_size] * block_size + last % block_size
+    others = np.setdiff1d(slots.host[slots.host >= 0], own, assume_unique=True)
+    if not others.size:
+        return 0
+    lengths = np.zeros(len(rows.block_tables), np.int64)
+    np.maximum.at(lengths, sequences, last + 1)
+    used = lengths[:, None] - np.arange(rows.block_tables.shape[1]) * block_size
+    blocks, filled = rows.block_tables[used > 0], used[used > 0]
+    wanted, places = np.unique(others // block_size, return_inverse=True)
+    most_filled, is_wanted = np.zeros(len(wanted), np.int64), np.isin(blocks, wanted)
+    np.maximum.at(most_filled, wanted.searchsorted(blocks[is_wanted]), filled[is_wanted])
+    return int((others % block_size >= most_filled[places]).sum())
 
 
 def write(host: Host, request: pb.WriteRequest) -> tuple[Job, pb.WriteResponse]:

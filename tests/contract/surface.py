@@ -1,6 +1,7 @@
 """Lists the public surface, a line to a promise: `python -m tests.contract.surface`.
 
-A released line must never change or go. To add lines, write this list to public_surface.txt.
+A released line must never change or go. Run as a program, this prints the pinned lines and then
+the new ones: write that to public_surface.txt.
 """
 
 import importlib
@@ -92,4 +93,4 @@ def surface():
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    print(*dict.fromkeys([*PINNED.read_text().splitlines(), *surface()]), sep="\n")

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 import sys
 
 import pytest
@@ -48,9 +49,19 @@ def all_imports():
             yield from ((importer, *imported) for imported in imports(path.read_text()))
 
 
+def raised_limits(pinned, present):
+    """Pinned defaults of limits that are higher today. Whatever passed before still passes."""
+    limit = re.compile(r"(mqa_server\.Config\(\*, max_\w+)=(\d+)\)")
+    today = {found[1]: int(found[2]) for found in map(limit.fullmatch, present) if found}
+    then = filter(None, map(limit.fullmatch, pinned))
+    return {found[0] for found in then if today.get(found[1], 0) > int(found[2])}
+
+
 def test_the_public_surface_is_as_pinned():
     pinned, present = set(PINNED.read_text().splitlines()), set(surface())
-    assert not pinned - present, "programs that use these would break"
+    assert not pinned - present - raised_limits(pinned, present), (
+        "programs that use these would break"
+    )
     assert not present - pinned, "pin these: python -m tests.contract.surface"
 
 

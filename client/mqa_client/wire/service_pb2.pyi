@@ -38,6 +38,13 @@ class AttentionKernel(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ATTENTION_KERNEL_UNIFIED: _ClassVar[AttentionKernel]
     ATTENTION_KERNEL_PAGED_DECODE: _ClassVar[AttentionKernel]
 
+class GraphReplay(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    GRAPH_REPLAY_UNSPECIFIED: _ClassVar[GraphReplay]
+    GRAPH_REPLAY_ON: _ClassVar[GraphReplay]
+    GRAPH_REPLAY_OFF: _ClassVar[GraphReplay]
+    GRAPH_REPLAY_FAILED: _ClassVar[GraphReplay]
+
 class IndexFormat(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     INDEX_FORMAT_UNSPECIFIED: _ClassVar[IndexFormat]
@@ -85,6 +92,10 @@ BACKEND_GLUON_HOPPER: Backend
 ATTENTION_KERNEL_UNSPECIFIED: AttentionKernel
 ATTENTION_KERNEL_UNIFIED: AttentionKernel
 ATTENTION_KERNEL_PAGED_DECODE: AttentionKernel
+GRAPH_REPLAY_UNSPECIFIED: GraphReplay
+GRAPH_REPLAY_ON: GraphReplay
+GRAPH_REPLAY_OFF: GraphReplay
+GRAPH_REPLAY_FAILED: GraphReplay
 INDEX_FORMAT_UNSPECIFIED: IndexFormat
 INDEX_FORMAT_FP8_E4M3FN: IndexFormat
 INDEX_FORMAT_FP8_E4M3FNUZ: IndexFormat
@@ -163,7 +174,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "device", "device_name", "arch", "compute_units", "native_fp8", "backends", "decode_kernel", "limits", "cache_bytes", "forced_backend", "exclusions")
+    __slots__ = ("version", "device", "device_name", "arch", "compute_units", "native_fp8", "backends", "decode_kernel", "limits", "cache_bytes", "forced_backend", "exclusions", "graph_replay", "graph_replay_failure", "triton_version")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -176,6 +187,9 @@ class GetServerInfoResponse(_message.Message):
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     FORCED_BACKEND_FIELD_NUMBER: _ClassVar[int]
     EXCLUSIONS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_REPLAY_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_REPLAY_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    TRITON_VERSION_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     device_name: str
@@ -188,7 +202,10 @@ class GetServerInfoResponse(_message.Message):
     cache_bytes: int
     forced_backend: Backend
     exclusions: _containers.RepeatedCompositeFieldContainer[Exclusion]
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., arch: _Optional[str] = ..., compute_units: _Optional[int] = ..., native_fp8: _Optional[_Union[Dtype, str]] = ..., backends: _Optional[_Iterable[_Union[Backend, str]]] = ..., decode_kernel: _Optional[_Union[AttentionKernel, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., cache_bytes: _Optional[int] = ..., forced_backend: _Optional[_Union[Backend, str]] = ..., exclusions: _Optional[_Iterable[_Union[Exclusion, _Mapping]]] = ...) -> None: ...
+    graph_replay: GraphReplay
+    graph_replay_failure: str
+    triton_version: str
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., arch: _Optional[str] = ..., compute_units: _Optional[int] = ..., native_fp8: _Optional[_Union[Dtype, str]] = ..., backends: _Optional[_Iterable[_Union[Backend, str]]] = ..., decode_kernel: _Optional[_Union[AttentionKernel, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., cache_bytes: _Optional[int] = ..., forced_backend: _Optional[_Union[Backend, str]] = ..., exclusions: _Optional[_Iterable[_Union[Exclusion, _Mapping]]] = ..., graph_replay: _Optional[_Union[GraphReplay, str]] = ..., graph_replay_failure: _Optional[str] = ..., triton_version: _Optional[str] = ...) -> None: ...
 
 class Exclusion(_message.Message):
     __slots__ = ("backend", "variant", "reason")
@@ -431,20 +448,22 @@ class WriteResponse(_message.Message):
     def __init__(self, timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
 class ImportBlocksRequest(_message.Message):
-    __slots__ = ("cache", "block_ids", "blocks", "layout", "block_format_version", "fence")
+    __slots__ = ("cache", "block_ids", "blocks", "layout", "block_format_version", "fence", "spec")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
     cache: CacheLayer
     block_ids: Tensor
     blocks: Tensor
     layout: Layout
     block_format_version: int
     fence: Fence
-    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., blocks: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ..., block_format_version: _Optional[int] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
+    spec: CacheSpec
+    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., blocks: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ..., block_format_version: _Optional[int] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ...) -> None: ...
 
 class ImportBlocksResponse(_message.Message):
     __slots__ = ("timings",)
@@ -463,12 +482,14 @@ class ExportBlocksRequest(_message.Message):
     def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ...) -> None: ...
 
 class ExportBlocksResponse(_message.Message):
-    __slots__ = ("blocks", "timings")
+    __slots__ = ("blocks", "timings", "spec")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
     blocks: Tensor
     timings: Timings
-    def __init__(self, blocks: _Optional[_Union[Tensor, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+    spec: CacheSpec
+    def __init__(self, blocks: _Optional[_Union[Tensor, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ...) -> None: ...
 
 class CopyBlocksRequest(_message.Message):
     __slots__ = ("handle", "layer", "source_ids", "target_ids", "fence")
