@@ -5,6 +5,7 @@ $GATE is missing, and breaks as it was told.
 """
 
 import os
+import resource
 import time
 from enum import IntEnum
 from pathlib import Path
@@ -21,6 +22,7 @@ class Order(IntEnum):
     CRASH = 1002
     RUN_OUT_OF_MEMORY = 1003
     BREAK_THE_DEVICE = 1004
+    ABORT = 1005
 
 
 def wait_at_the_gate():
@@ -32,8 +34,16 @@ def illegal_access(*_):
     raise RuntimeError("CUDA error: an illegal memory access was encountered\nAdvice follows.")
 
 
+def abort():
+    """As ROCm does on a bad access."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
 def obey(order, device):
     wait_at_the_gate()
+    if order == Order.ABORT:
+        abort()
     if order == Order.CRASH:
         raise IndexError("a bug")
     if order == Order.RUN_OUT_OF_MEMORY:
@@ -48,12 +58,14 @@ class Obedient:
     def __init__(self, kernels):
         self._kernels, self.write, self.top_k = kernels, kernels.write, kernels.top_k
 
-    def logits(self, q, q_scales, weights, *others):
+    def logits(self, q, q_scales, weights, cache, plan, *others):
+        if os.environ.get("ABORT_IN") == plan.backend:
+            abort()
         if os.environ.get("GATE_WARM_UP"):
             wait_at_the_gate()
         if weights.numel() and (order := weights.flatten()[0].item()) in tuple(Order):
             obey(order, weights.device)
-        self._kernels.logits(q, q_scales, weights, *others)
+        self._kernels.logits(q, q_scales, weights, cache, plan, *others)
 
 
 if __name__ == "__main__":
