@@ -20,12 +20,14 @@ gpu:
   groups: []
   runtimeClassName: ""
 
-# Flags of `mqa-server serve`, such as `max-queue: 128`.
+# Flags of `mqa-server serve`, such as `max-queue: 128` or `max-cache-bytes: 100Gi`.
 server:
   # "::" on an IPv6 cluster.
   host: 0.0.0.0
   # Not `auto`, which would serve from the CPU if the GPU could not be opened.
-  device: cuda:0
+  device: gpu
+  # Whether small calls are replayed as captured graphs.
+  graphs: true
   drain-seconds: 10
   log-format: json
 
@@ -45,6 +47,9 @@ kernelCache:
   size: 10Gi
   # By default, the cluster's.
   storageClassName: ""
+
+# The limit of /tmp, which holds the compilers' working files. A pod that exceeds it is evicted.
+tmpSize: 4Gi
 
 access:
   token:
@@ -87,7 +92,8 @@ monitoring:
 resources:
   requests:
     cpu: 2
-    memory: 8Gi
+    # Raise it with max-request-bytes, max-reply-bytes and max-queue-bytes.
+    memory: 10Gi
 
 # Further variables, by name.
 env: {}

@@ -13,12 +13,16 @@ RUN --mount=target=/source cd /source \
 
 RUN groupadd --gid 10001 mqa \
     && useradd --uid 10001 --gid mqa --home-dir /tmp --no-create-home mqa \
-    && install --directory --owner mqa --group mqa /var/cache/mqa
-ENV HOME=/tmp TRITON_CACHE_DIR=/var/cache/mqa/triton MQA_HOST=0.0.0.0 MQA_DEVICE=cuda:0
+    && install --directory --owner mqa --group mqa /var/cache/mqa /var/lib/mqa
+# A volume, so that it is writable under `docker run --read-only` too.
+VOLUME /var/lib/mqa
+ENV HOME=/tmp TRITON_CACHE_DIR=/var/cache/mqa/triton
+ENV MQA_HOST=0.0.0.0 MQA_DEVICE=gpu MQA_STATE_DIR=/var/lib/mqa
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 WORKDIR /tmp
 
 EXPOSE 50051 9464
-ENTRYPOINT ["mqa-server"]
+# No core dumps. A pod cannot set this limit itself.
+ENTRYPOINT ["prlimit", "--core=0", "mqa-server"]
 CMD ["serve"]

@@ -45,6 +45,14 @@ def failed_at(minute):
     return {"mqa_device_healthy{}": [int(now != minute) for now in range(MINUTES + 1)]}
 
 
+def graphs(failures):
+    """Off since the first scrape: after a failed check, or by the operator's choice."""
+    return {
+        "mqa_graph_check_failures_total{}": gauge(failures),
+        "mqa_graph_replay_enabled{}": gauge(0),
+    }
+
+
 _EXCLUSIONS = 'mqa_backend_exclusions_total{backend="gluon",family="indexer"}'
 
 # The first fires. The rest are near misses.
@@ -57,6 +65,7 @@ _SAMPLES = {
         {"process_start_time_seconds{}": counter(60, since=10, until=until)} for until in (12, 11)
     ],
     "MqaBackendExcluded": [{_EXCLUSIONS: gauge(1)}, {_EXCLUSIONS: gauge(0)}],
+    "MqaGraphCheckFailed": [graphs(failures=1), graphs(failures=0)],
     "MqaInternalErrors": [
         calls("INTERNAL", counter(1, since=28, until=28)),
         calls("INTERNAL", counter(1, until=15)),
@@ -84,6 +93,10 @@ _SAMPLES = {
     "MqaNanScores": [
         {"mqa_nan_scores_total{}": counter(1, since=28, until=28)},
         {"mqa_nan_scores_total{}": counter(1, until=15)},
+    ],
+    "MqaUnreadAppends": [
+        {"mqa_unread_appends_total{}": counter(1, since=28, until=28)},
+        {"mqa_unread_appends_total{}": counter(1, until=15)},
     ],
     "MqaDeviceMemoryHigh": [
         memory(gauge(97)),

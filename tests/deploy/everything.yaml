@@ -4,6 +4,7 @@ image: {tag: "1.10", pullPolicy: Always, pullSecrets: [pull]}
 gpu: {groups: [44, 1000110], runtimeClassName: gpu}
 server:
   device: cpu
+  graphs: false
   backend: torch
   decode-kernel: paged_decode
   max-request-bytes: 134217728
@@ -35,6 +36,7 @@ tuningTable: |
 startupSeconds: 601
 updateStrategy: OnDelete
 kernelCache: {persistent: true, size: 2Gi, storageClassName: fast}
+tmpSize: 1Gi
 access: {tls: {mutual: true}}
 clusterDomain: cluster.test
 networkPolicy:

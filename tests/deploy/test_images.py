@@ -1,5 +1,6 @@
 """The images' install step, without Docker: in a new environment, from the build's context."""
 
+import json
 import os
 import re
 import shutil
@@ -63,3 +64,33 @@ def test_an_image_has_the_name_and_the_user_that_the_chart_expects(helm, gpu, to
     pod = helm.render(gpu=gpu)["StatefulSet", "mqa"]["spec"]["template"]["spec"]
     assert "\nUSER {runAsUser}:{runAsGroup}\n".format(**pod["securityContext"]) in dockerfile
     assert f"-t {pod['containers'][0]['image']} " in dockerfile
+
+
+def instructions(toolkit, kind):
+    dockerfile = (ROOT / f"deploy/docker/{toolkit}.Dockerfile").read_text()
+    return re.findall(rf"^{kind} (.+)$", dockerfile, re.MULTILINE)
+
+
+@pytest.mark.parametrize("toolkit", ["rocm", "cuda"])
+def test_an_image_refuses_to_serve_without_a_gpu(toolkit, tmp_path):
+    env = dict(pair.split("=") for line in instructions(toolkit, "ENV") for pair in line.split())
+    env = {name: f"{tmp_path}{text}" if text[0] == "/" else text for name, text in env.items()}
+    flags = ("--host=127.0.0.1", "--port=0", "--metrics-port=0")
+    served = subprocess.run(
+        [sys.executable, "-m", "mqa_server", "serve", *flags],
+        env=os.environ | env | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert served.returncode != 0
+    assert "device is 'gpu'" in served.stderr
+
+
+@pytest.mark.parametrize("toolkit", ["rocm", "cuda"])
+def test_an_images_server_may_not_dump_core(toolkit, tmp_path):
+    (tmp_path / "mqa-server").write_text('#!/bin/sh\necho "$(ulimit -Hc)" "$@"')
+    (tmp_path / "mqa-server").chmod(0o700)
+    (entrypoint,) = map(json.loads, instructions(toolkit, "ENTRYPOINT"))
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    assert run(*entrypoint, "serve", "--port=0", cwd=tmp_path, PATH=path).stdout == "0 serve --port=0\n"

@@ -47,7 +47,7 @@ def scrape_config(release, server):
 
 
 def load(client, seconds):
-    """Both kinds of cache, a stream, a NaN and a refusal."""
+    """Both kinds of cache, a stream, a NaN, an append that no row reads, and a refusal."""
     index = client.create_index_cache("index", layers=1, num_blocks=2)
     kv = client.create_kv_cache("kv", layers=1, num_blocks=2, kv_heads=1, head_dim=64)
     batch = {"block_tables": [[0, 1]], "context_lens": [3]}
@@ -55,6 +55,7 @@ def load(client, seconds):
     while time.monotonic() < deadline:
         index.write(layer=0, keys=keys_with_logits(1, 2, 4), slots=[0, 1, 2])
         index.select(**index_call(weights=np.full((1, 8), np.nan)), k=2)
+        index.logits(**index_call(), keys=keys_with_logits(1), slots=[100])
         with kv.step(**batch) as step:
             step.attend(layer=0, q=np.ones((1, 8, 64)))
         with pytest.raises(InvalidArgument):
@@ -118,12 +119,16 @@ def test_every_series_that_an_alert_reads_exists_and_is_the_releases_own(ask):
             assert ask("query", query=selector)["result"], selector
 
 
-def test_the_loads_nan_fires_its_alert_and_no_other(ask):
+def test_the_loads_mistakes_fire_their_alerts_and_no_other(ask):
     def firing():
-        return [alert for alert in ask("alerts")["alerts"] if alert["state"] == "firing"]
+        alerts = ask("alerts")["alerts"]
+        return {each["annotations"]["summary"] for each in alerts if each["state"] == "firing"}
 
-    (alert,) = eventually(firing)
-    assert alert["annotations"]["summary"] == "Select met NaN logits on mqa-0."
+    eventually(lambda: len(firing()) >= 2)
+    assert firing() == {
+        "Select met NaN logits on mqa-0.",
+        "Calls to mqa-0 append tokens that none of their rows reads.",
+    }
 
 
 def test_the_manual_has_every_metric_and_alert(scraped):

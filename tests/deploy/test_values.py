@@ -31,7 +31,7 @@ def test_every_flag_is_a_value_or_is_the_charts_own():
     schema = json.loads((CHART / "values.schema.json").read_text())
     values = set(schema["properties"]["server"]["properties"])
     own = {"port", "metrics-port", "config-file", "tuning-table", "token-file"}
-    own |= {"tls-cert-file", "tls-key-file", "tls-client-ca-file"}
+    own |= {"tls-cert-file", "tls-key-file", "tls-client-ca-file", "state-dir"}
     not_for_pods = {"lane-dir", "lane-bytes", "cpu"}
     flags = {option.opts[0][2:] for option in get_command(app).commands["serve"].params}
     assert flags == values | own | not_for_pods
@@ -46,7 +46,10 @@ def test_every_flag_is_a_value_or_is_the_charts_own():
         ("server: {max_queue: 1}", "'max_queue' not allowed"),
         ("server: {port: 1}", "'port' not allowed"),
         ("server: {max-queue: 0}", "/server/max-queue"),
-        ("server: {max-cache-bytes: 10Gi}", "/server/max-cache-bytes"),
+        ("server: {max-cache-bytes: 10 gigs}", "/server/max-cache-bytes"),
+        ("server: {max-reply-bytes: 100}", "/server/max-reply-bytes"),
+        ("server: {graphs: 'off'}", "/server/graphs"),
+        ("tmpSize: 1", "/tmpSize"),
         ("server: {max-scratch-bytes: 4294967296}", "/server/max-scratch-bytes"),
         ("server: {backend: cuda}", "/server/backend"),
         ("server: {drain-seconds: null}", "drain-seconds"),
@@ -77,7 +80,31 @@ def test_a_release_name_that_pods_cannot_have_is_refused(helm, name):
 
 
 def test_a_pod_without_its_gpu_does_not_serve_from_the_cpu(helm):
-    assert "--device=cuda:0" in pod_template(helm.render())["spec"]["containers"][0]["args"]
+    args = pod_template(helm.render())["spec"]["containers"][0]["args"]
+    assert "--device=gpu" in args
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_the_server_reads_the_graphs_switch_and_sizes_with_units(helm, graphs):
+    server = {"graphs": graphs, "max-cache-bytes": "100Gi", "max-reply-bytes": "64MiB"}
+    args = pod_template(helm.render(values={"server": server}))["spec"]["containers"][0]["args"]
+    args = [arg for arg in args if "-file=" not in arg]
+    read = get_command(app).commands["serve"].make_context("serve", args[1:]).params
+    assert read["graphs"] is graphs
+    assert (read["max_cache_bytes"], read["max_reply_bytes"]) == (100 << 30, 64 << 20)
+
+
+def test_every_folder_on_the_node_has_a_limit(helm):
+    volumes = pod_template(helm.render(values={"tmpSize": "1Gi"}))["spec"]["volumes"]
+    limits = {each["name"]: each["emptyDir"]["sizeLimit"] for each in volumes if "emptyDir" in each}
+    assert limits == {"tmp": "1Gi", "state": "16Mi", "kernels": "10Gi"}
+
+
+def test_the_state_folder_is_a_volume_of_its_own(helm):
+    (container,) = pod_template(helm.render())["spec"]["containers"]
+    (mount,) = (each for each in container["volumeMounts"] if each["name"] == "state")
+    assert f"--state-dir={mount['mountPath']}" in container["args"]
+    assert not mount.get("readOnly")
 
 
 def test_the_operators_variables_win_over_the_charts(helm):
@@ -86,7 +113,11 @@ def test_the_operators_variables_win_over_the_charts(helm):
         each["name"]: each["value"]
         for each in pod_template(objects)["spec"]["containers"][0]["env"]
     }
-    assert env == {"HOME": "/tmp", "TRITON_CACHE_DIR": "/var/cache/mqa/other"}
+    assert env == {
+        "HOME": "/tmp",
+        "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1",
+        "TRITON_CACHE_DIR": "/var/cache/mqa/other",
+    }
 
 
 def test_access_control_is_on_until_it_is_turned_off(helm):

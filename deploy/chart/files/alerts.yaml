@@ -48,6 +48,14 @@ groups:
           summary: "{{ $labels.backend }} failed its {{ $labels.family }} check on {{ $labels.instance }}."
           action: Read the exclusions in mqa-server info, and report them with a selftest report.
 
+      - alert: MqaGraphCheckFailed
+        # Not increase(): the check can fail before the first scrape.
+        expr: mqa_graph_check_failures_total{job="mqa-server"} > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A graph replay was wrong on {{ $labels.instance }}, which now uses plain launches."
+          action: Report it with a selftest report, and turn graphs off for that GPU and driver.
+
       - alert: MqaInternalErrors
         expr: increase(mqa_requests_total{job="mqa-server", status="INTERNAL"}[10m]) > 0
         labels: {severity: warning}
@@ -111,6 +119,13 @@ groups:
         annotations:
           summary: "Select met NaN logits on {{ $labels.instance }}."
           action: Look for NaN in the model's queries, weights and keys, and in imported blocks.
+
+      - alert: MqaUnreadAppends
+        expr: increase(mqa_unread_appends_total{job="mqa-server"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls to {{ $labels.instance }} append tokens that none of their rows reads."
+          action: Check that the scheduler's slots, block tables and context lengths agree.
 
       - alert: MqaDeviceMemoryHigh
         # Caches alone may take 90%.

@@ -2,9 +2,14 @@
 - serve
 - --port=50051
 - --metrics-port=9464
+- --state-dir=/var/lib/mqa
 {{- range $flag, $value := .Values.server }}
+{{- if kindIs "bool" $value }}
+- --{{ ternary "" "no-" $value }}{{ $flag }}
+{{- else }}
 {{- /* Helm reads numbers as floats, and would print a large one with an exponent. */}}
 - {{ printf "--%s=%s" $flag (kindIs "string" $value | ternary $value (toJson $value)) | quote }}
+{{- end }}
 {{- end }}
 {{- if .Values.configFile }}
 - --config-file=/etc/mqa/config/caches.toml
@@ -31,13 +36,15 @@
 {{- $hint := "is empty; install with values-mi300x.yaml, values-mi355x.yaml or values-nvidia.yaml" -}}
 {{- $repository := required (print "image.repository " $hint) .Values.image.repository -}}
 {{- $gpu := dict (required (print "gpu.resource " $hint) .Values.gpu.resource) 1 -}}
-{{- $writable := dict "HOME" "/tmp" "TRITON_CACHE_DIR" "/var/cache/mqa/triton" -}}
+{{- $env := dict "HOME" "/tmp" "TRITON_CACHE_DIR" "/var/cache/mqa/triton" -}}
+{{- /* An AMD GPU's core dump would overfill /tmp, and the pod would be evicted with its log. */ -}}
+{{- $_ := set $env "HSA_DISABLE_COREDUMP_ON_EXCEPTION" "1" -}}
 name: server
 image: {{ printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 args: {{- include "mqa.args" . | nindent 2 }}
 env:
-  {{- range $name, $value := mergeOverwrite $writable (.Values.env | default dict) }}
+  {{- range $name, $value := mergeOverwrite $env (.Values.env | default dict) }}
   - {name: {{ quote $name }}, value: {{ toJson $value }}}
   {{- end }}
 ports:
@@ -69,6 +76,7 @@ securityContext:
 # Whole folders: a file mounted by subPath would not follow its Secret.
 volumeMounts:
   - {name: kernels, mountPath: /var/cache/mqa}
+  - {name: state, mountPath: /var/lib/mqa}
   - {name: tmp, mountPath: /tmp}
   {{- if or .Values.configFile .Values.tuningTable }}
   - {name: config, mountPath: /etc/mqa/config, readOnly: true}

@@ -65,7 +65,9 @@ spec:
       containers:
         - {{- include "mqa.container" . | nindent 10 }}
       volumes:
-        - {name: tmp, emptyDir: {}}
+        - {name: tmp, emptyDir: {sizeLimit: {{ .Values.tmpSize | default "4Gi" }}}}
+        # Outlives a container, so that the next one knows what crashed it.
+        - {name: state, emptyDir: {sizeLimit: 16Mi}}
         {{- if not .Values.kernelCache.persistent }}
         - {name: kernels, emptyDir: {sizeLimit: {{ .Values.kernelCache.size }}}}
         {{- end }}
