@@ -114,7 +114,10 @@ def host_indices(name: str, values: IndexLike, shape: Shape | None = None) -> In
         if values.is_floating_point():
             raise InvalidArgument(f"the dtype of {name} is {values.dtype}; it must be an integer")
         values = values.cpu().numpy()
-    array = np.asarray(values)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InvalidArgument(f"{name} is ragged; its rows must all have one length") from error
     if array.size and array.dtype.kind not in "iu":
         raise InvalidArgument(f"the dtype of {name} is {array.dtype}; it must be an integer")
     if shape is not None:

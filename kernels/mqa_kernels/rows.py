@@ -1,5 +1,6 @@
 """Query rows: the one description of a batch that every kernel works from."""
 
+from collections.abc import Sized
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,11 +38,24 @@ def checked_ranges(
     return starts, ends
 
 
+def _padded_tables(block_tables: IndexLike) -> Indices:
+    """Pads lists of unequal length with -1, which `Rows.checked` refuses if a row needs it."""
+    lists = block_tables if isinstance(block_tables, list | tuple) else ()
+    if len({len(x) for x in lists if isinstance(x, Sized) and getattr(x, "ndim", 1) > 0}) < 2:
+        return host_indices("block_tables", block_tables, ("batch", "max_blocks"))
+    tables = [host_indices(f"block_tables[{i}]", x, ("blocks",)) for i, x in enumerate(lists)]
+    padded = np.full((len(tables), max(map(len, tables))), -1, np.int64)
+    for row, table in zip(padded, tables, strict=True):
+        row[: len(table)] = table
+    return padded
+
+
 @dataclass(frozen=True)
 class Rows:
     """Row r sees keys `[starts[r], ends[r])` of the sequence `block_tables[sequences[r]]`.
 
     Build one with a class method, which checks its arguments. An empty row is `[0, 0)`.
+    `block_tables` may be lists of unequal length.
     """
 
     block_tables: Indices
@@ -60,7 +74,7 @@ class Rows:
         Lengths `[batch]` count the new tokens, whose rows are causal among themselves.
         Lengths `[batch, next_n]` give each row's end, and a row with an end below 1 is empty.
         """
-        tables = host_indices("block_tables", block_tables, ("batch", "max_blocks"))
+        tables = _padded_tables(block_tables)
         lens = host_indices("context_lens", context_lens)
         batch = len(tables)
         num_rows = check_int("num_rows", lens.size if num_rows is None else num_rows, 0, 2**31)
@@ -89,7 +103,7 @@ class Rows:
 
         Its length counts them. Rows past the last sequence, up to `num_rows`, are empty.
         """
-        tables = host_indices("block_tables", block_tables, ("batch", "max_blocks"))
+        tables = _padded_tables(block_tables)
         lens = host_indices("context_lens", context_lens, (len(tables),))
         check_range("context_lens", lens, 0, MAX_CONTEXT)
         offsets = host_indices("cu_seqlens_q", cu_seqlens_q, (len(tables) + 1,))
@@ -113,7 +127,7 @@ class Rows:
         row_ends: IndexLike,
     ) -> "Rows":
         """Each row names its sequence and its range. One that ends by its start is empty."""
-        tables = host_indices("block_tables", block_tables, ("batch", "max_blocks"))
+        tables = _padded_tables(block_tables)
         starts, ends = checked_ranges(row_starts, row_ends, MAX_CONTEXT)
         sequences = host_indices("row_sequences", row_sequences, ends.shape)
         check_range("row_sequences", sequences, 0, len(tables) - 1)
@@ -148,6 +162,12 @@ class Rows:
         """The cache slot of each key that a row sees."""
         keys = np.arange(self.starts[row], self.ends[row])
         blocks = self.block_tables[self.sequences[row], keys // block_size]
+        if (blocks < 0).any():
+            first = blocks.argmin()
+            raise InvalidArgument(
+                f"block_tables[{self.sequences[row]}, {keys[first] // block_size}] is "
+                f"{blocks[first]}; row {row} reads it, so it must be 0 or more"
+            )
         return np.asarray(blocks * block_size + keys % block_size)
 
     def checked(self, block_size: int, num_blocks: int) -> "Rows":
