@@ -90,6 +90,20 @@ def test_per_token_scales(device, order, scale_shape):
         assert (actual != UNTOUCHED).sum() == 3 * 2
 
 
+@pytest.mark.parametrize("per_token", [False, True])
+def test_shuffled_values_may_be_declared_4d(device, per_token):
+    new, slots = new_tokens().to(device), ints(SLOTS, device)
+    expected, actual = (blank("asm", FN if per_token else BF16, device) for _ in range(2))
+    for caches in (expected, [actual[0], actual[1].view(2, 2, 64, 16)]):
+        if per_token:
+            scales = untouched(2, 2, 2, 16, device=device)
+            aiter.reshape_and_cache_with_pertoken_quant(*new, *caches, *scales, slots, True)
+        else:
+            aiter.reshape_and_cache(*new, *caches, slots, "auto", asm_layout=True)
+    assert all(map(same_bytes, actual, (cache.cpu() for cache in expected)))
+    assert not same_bytes(actual[1], blank("asm", actual[1].dtype)[1])
+
+
 def write_arguments(dtype):
     names = ("key", "value", "key_cache", "value_cache")
     tensors = dict(zip(names, [*new_tokens(), *blank("asm", dtype)], strict=True))
@@ -106,6 +120,7 @@ def write_arguments(dtype):
         (FN, {"kv_cache_dtype": "fp8", "v_scale": torch.ones(2)}, "v_scale has shape"),
         (FN, {"kv_cache_dtype": "fp8", "v_scale": torch.zeros(1)}, "v_scale is 0.0"),
         (BF16, {"asm_layout": False}, "value_cache has shape"),
+        (BF16, {"value_cache": blank("plain", BF16)[1]}, "value_cache has shape"),
         (BF16, {"slot_mapping": ints([0, 1, 2, 3, 32])}, "is 32"),
         (BF16, {"value_cache": strided(blank("asm", BF16)[1])}, "must be contiguous"),
     ],

@@ -27,6 +27,7 @@ def reshape_and_cache(
 ) -> None:
     """Writes shuffled keys, and values that are shuffled too if `asm_layout`.
 
+    Shuffled values may be declared 5-D, or as `[num_blocks, kv_heads, head_dim, block_size]`.
     `kv_cache_dtype` "auto" copies. "fp8" divides by the one-element scales, and saturates.
     """
     cache = _wrap_as(kv_cache_dtype, key_cache, value_cache, _order(asm_layout))
@@ -95,7 +96,9 @@ def wrap_kv_cache(keys: torch.Tensor, values: torch.Tensor, order: KVOrder) -> K
         "shuffled": (heads, size // pack, dim, pack),
         "shuffled_keys": (heads, dim, size),
     }
-    check_tensor("value_cache", values, (blocks, *value_block[order]), [keys.dtype])
+    # AITER's callers often declare V as 4-D even when `asm_layout` shuffles its bytes.
+    declared = "shuffled_keys" if order == "shuffled" and values.ndim == 4 else order
+    check_tensor("value_cache", values, (blocks, *value_block[declared]), [keys.dtype])
     return KVCache(layout, by_block("key_cache", keys), by_block("value_cache", values))
 
 
