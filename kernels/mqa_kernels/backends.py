@@ -1,9 +1,15 @@
 """Which back ends can serve a cache."""
 
+import warnings
+from collections.abc import Callable
+
 from mqa_kernels.checks import check_choice
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.formats.kv_layout import KVLayout
+
+_unbuildable: set[tuple[str, Backend]] = set()
+"""By architecture, the default back ends that the installed Triton has failed to build."""
 
 
 def backends_for(device: Device, layout: IndexLayout | KVLayout) -> tuple[Backend, ...]:
@@ -16,9 +22,27 @@ def choose_backend(
 ) -> Backend:
     offered = backends_for(device, layout)
     if requested is None:
-        return offered[0]
+        return next(name for name in offered if (device.arch, name) not in _unbuildable)
     check_choice("backend for this kind of cache", device.backend(requested), offered)
     return requested
+
+
+def default_builds(device: Device, backend: Backend, build: Callable[[], None]) -> bool:
+    """Whether `build` imports and compiles. If not, `backend` stops being a default."""
+    if (device.arch, backend) in _unbuildable:
+        return False
+    try:
+        build()
+    except Exception as error:  # Gluon's interface changes, and fails with errors of every type.
+        _unbuildable.add((device.arch, backend))
+        warnings.warn(
+            f"the installed Triton cannot build {backend!r}, so 'triton' takes its place: "
+            f"{type(error).__name__}: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
 def _serves(backend: Backend, device: Device, layout: IndexLayout | KVLayout) -> bool:

@@ -1,6 +1,7 @@
 """What the plans need to know about a device, and which back ends can run on it."""
 
 import os
+import re
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -92,7 +93,8 @@ class Device:
 def triton_version() -> tuple[int, ...]:
     import triton  # Late, because only Linux has it. ROCm's build has another package name.
 
-    return tuple(map(int, triton.__version__.split(".")[:2]))
+    # Forks and previews add suffixes: 3.6.0+rocm7.2.0.gitba5c1517, 3.9rc1.
+    return tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
 
 
 @cache

@@ -7,10 +7,10 @@ from triton.experimental.gluon import language as gl
 
 from mqa_kernels.attention.settings import TileSettings
 from mqa_kernels.device_code.architectures import (
-    ARCHITECTURES,
     Architecture,
     Layout,
     Order,
+    architecture,
     constants,
     operands,
 )
@@ -38,7 +38,7 @@ class AttentionLayouts:
 @cache
 def attention_layouts(name: str, layout: KVLayout, settings: TileSettings) -> AttentionLayouts:
     """Warps that the queries leave over share out the keys, and then the output's columns."""
-    arch, query_warps = ARCHITECTURES[name], settings.queries // QUERIES_PER_WARP
+    arch, query_warps = architecture(name), settings.queries // QUERIES_PER_WARP
     product = arch.product((query_warps, settings.num_warps // query_warps), arch.halves.depth)
     dims, tokens = (
         arch.order(arch.halves, depth, layout.dtype.itemsize)

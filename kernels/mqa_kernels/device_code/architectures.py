@@ -6,14 +6,12 @@ same on every GPU here, and what it is shown to do on one is evidence for the re
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd import cdna3, cdna4, gfx1250
-from triton.experimental.gluon.language.nvidia import ampere
 
 Layout: TypeAlias = Any
 Warps: TypeAlias = tuple[int, int]
@@ -119,48 +117,70 @@ def _wmma(warps: Warps, depth: int) -> Layout:
     return layout(warp_bases=[[0, n] for n in columns] + [[m, 0] for m in rows])
 
 
-_CDNA = partial(Architecture, lanes=64, depth_lanes=4, multiply=cdna3.mfma, load=cdna3.buffer_load)
+def _gfx942() -> Architecture:
+    from triton.experimental.gluon.language.amd import cdna3
 
-ARCHITECTURES = {
-    architecture.name: architecture
-    for architecture in (
-        _CDNA(
-            "gfx942",
-            halves=Instruction(depth=16, taken=4),
-            quarters=Instruction(depth=32, taken=8),
-            product=partial(_mfma, 3),
-        ),
-        _CDNA(
-            "gfx950",
-            halves=Instruction(depth=32, taken=4),
-            quarters=Instruction(depth=128, taken=16),
-            product=partial(_mfma, 4),
-            multiply_scaled=cdna4.mfma_scaled,
-            scale_layout=cdna4.get_mfma_scale_layout,
-        ),
-        Architecture(
-            "gfx1250",
-            lanes=32,
-            depth_lanes=2,
-            halves=Instruction(depth=32, taken=8),
-            quarters=Instruction(depth=128, taken=16),
-            product=_wmma,
-            multiply=gfx1250.wmma,
-            load=gfx1250.buffer_load,
-            multiply_scaled=gfx1250.wmma_scaled,
-            scale_layout=gfx1250.get_wmma_scale_layout,
-            fp4_operand_depth=64,
-        ),
-        Architecture(
-            "sm_90",
-            lanes=32,
-            depth_lanes=4,
-            halves=Instruction(depth=16, taken=2),
-            quarters=Instruction(depth=32, taken=4),
-            product=_mma,
-            multiply=ampere.mma_v2,
-            load=_global_load,
-            load_scalar=_plain_load,
-        ),
+    return Architecture(
+        "gfx942",
+        lanes=64,
+        depth_lanes=4,
+        halves=Instruction(depth=16, taken=4),
+        quarters=Instruction(depth=32, taken=8),
+        product=partial(_mfma, 3),
+        multiply=cdna3.mfma,
+        load=cdna3.buffer_load,
     )
-}
+
+
+def _gfx950() -> Architecture:
+    from triton.experimental.gluon.language.amd import cdna4
+
+    return replace(
+        _gfx942(),
+        name="gfx950",
+        halves=Instruction(depth=32, taken=4),
+        quarters=Instruction(depth=128, taken=16),
+        product=partial(_mfma, 4),
+        multiply_scaled=cdna4.mfma_scaled,
+        scale_layout=cdna4.get_mfma_scale_layout,
+    )
+
+
+def _gfx1250() -> Architecture:
+    from triton.experimental.gluon.language.amd import gfx1250
+
+    return Architecture(
+        "gfx1250",
+        lanes=32,
+        depth_lanes=2,
+        halves=Instruction(depth=32, taken=8),
+        quarters=Instruction(depth=128, taken=16),
+        product=_wmma,
+        multiply=gfx1250.wmma,
+        load=gfx1250.buffer_load,
+        multiply_scaled=gfx1250.wmma_scaled,
+        scale_layout=gfx1250.get_wmma_scale_layout,
+        fp4_operand_depth=64,
+    )
+
+
+def _sm_90() -> Architecture:
+    from triton.experimental.gluon.language.nvidia import ampere
+
+    return Architecture(
+        "sm_90",
+        lanes=32,
+        depth_lanes=4,
+        halves=Instruction(depth=16, taken=2),
+        quarters=Instruction(depth=32, taken=4),
+        product=_mma,
+        multiply=ampere.mma_v2,
+        load=_global_load,
+        load_scalar=_plain_load,
+    )
+
+
+@cache
+def architecture(name: str) -> Architecture:
+    """Imports only this GPU's part of Gluon, because a build of Triton may lack another's."""
+    return {"gfx942": _gfx942, "gfx950": _gfx950, "gfx1250": _gfx1250, "sm_90": _sm_90}[name]()

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from mqa_kernels.device_code.architectures import (
-    ARCHITECTURES,
     Architecture,
     Layout,
     Order,
+    architecture,
     constants,
     operands,
 )
@@ -33,7 +33,7 @@ def logits_layouts(
     name: str, path: Path, heads: int, width: int, settings: LogitsSettings
 ) -> LogitsLayouts:
     """Warps that the heads leave over share out the keys."""
-    arch, head_warps = ARCHITECTURES[name], max(1, heads // settings.heads_per_warp)
+    arch, head_warps = architecture(name), max(1, heads // settings.heads_per_warp)
     warps = (settings.num_warps // head_warps, head_warps)
     instruction = arch.quarters if path in ("fp8", "fp4") else arch.halves
     product = arch.product(warps, instruction.depth)

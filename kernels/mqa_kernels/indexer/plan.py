@@ -36,6 +36,8 @@ class LogitsPlan(Uploadable):
     """The value asked for, the legacy formula's, or the most pieces that balancing gave a row."""
     items: Indices
     """One line to a program: first row, row count, sequence, first tile, stop tile."""
+    backend_is_default: bool = False
+    """The caller named none, so Triton's kernel may stand in for one that does not build."""
 
     @property
     def arrays(self) -> list[Indices]:
@@ -93,6 +95,7 @@ def plan_logits(
     """
     check_split(split_kv, schedule)
     device = device or cache.device
+    backend_is_default = backend is None
     backend = choose_backend(device, cache.layout, backend)
     settings = settings or indexer_settings(device, cache.layout, backend, heads)
     rows = rows.checked(cache.layout.block_size, cache.num_blocks)
@@ -107,6 +110,7 @@ def plan_logits(
         backend,
         device,
         settings,
+        backend_is_default=backend_is_default,
     )
 
 
@@ -120,6 +124,8 @@ def plan_checked_rows(
     backend: Backend,
     device: Device,
     settings: IndexerSettings,
+    *,
+    backend_is_default: bool = False,
 ) -> LogitsPlan:
     check_int("the number of query heads", heads, 1, MAX_HEADS)
     runs = Groups.of(rows, 4).row_count
@@ -151,4 +157,5 @@ def plan_checked_rows(
         schedule=schedule,
         split_kv=int(split_kv),
         items=items,
+        backend_is_default=backend_is_default,
     )

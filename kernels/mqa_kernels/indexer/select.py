@@ -68,6 +68,7 @@ def plan_select(
     check_split(split_kv, schedule)
     schedule = schedule or ("legacy" if split_kv else "balanced")
     device = device or cache.device
+    backend_is_default = backend is None
     backend = choose_backend(device, cache.layout, backend)
     settings = settings or indexer_settings(device, cache.layout, backend, heads)
     block_size = cache.layout.block_size
@@ -81,8 +82,9 @@ def plan_select(
         span = slice(first, first + size)
         part = rows if size >= len(rows) else rows[span].checked(block_size, cache.num_blocks)
         logits = plan_checked_rows(
-            cache, part, heads, _padded(part.longest), split_kv, schedule, backend, device, settings
-        )
+            cache, part, heads, _padded(part.longest), split_kv, schedule, backend, device,
+            settings, backend_is_default=backend_is_default,
+        )  # fmt: skip
         groups.append(
             RowGroup(span, logits, plan_top_k(part, k, block_size, device, backend, settings.top_k))
         )

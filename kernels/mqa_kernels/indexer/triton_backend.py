@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from mqa_kernels.backends import default_builds
 from mqa_kernels.device import Device
 from mqa_kernels.device_code.jit import in_gluon
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
@@ -90,9 +92,8 @@ def logits(
         padded_bytes = 128  # The scaled instructions take no less.
     tables, items, bounds = plan.uploaded
 
-    for wide, settings in enumerate((plan.settings.narrow, plan.settings.wide)):
-        if path == "fp8_half" or (settings.body == "gluon_hopper" and not _is_aligned(values)):
-            settings = settings.uncapped()
+    def score(settings: LogitsSettings, chosen: bool) -> None:
+        """Only compiles the kernel, unless it is the one `chosen` for this batch."""
         config = LogitsConfig(
             path=path,
             heads=plan.heads,
@@ -111,13 +112,23 @@ def logits(
             stages=settings.num_stages,
         )
         kernel, body, config, keys = _in_language(settings, device, config, values)
-        chosen = wide == plan.wide
         for run in in_runs(items, plan.cuts, pause) if chosen and pause and plan.cuts else (items,):
             launch(
                 kernel, len(run) if chosen else 0, device, settings,
                 out, out.stride(0), q.view(operand), q_scales, weights, keys, scales,
                 run, tables, tables.shape[1], bounds, body, layout, config,
             )  # fmt: skip
+
+    for wide, settings in enumerate((plan.settings.narrow, plan.settings.wide)):
+        chosen = wide == plan.wide
+        if path == "fp8_half" or (settings.body == "gluon_hopper" and not _is_aligned(values)):
+            settings = settings.uncapped()
+        if settings.body == "gluon_hopper" and plan.backend_is_default:
+            if not default_builds(device, settings.body, partial(score, settings, chosen=False)):
+                settings = settings.uncapped()  # Triton's kernel gives the same bits.
+            elif not chosen:
+                continue
+        score(settings, chosen)
 
 
 def _in_language(
