@@ -3,7 +3,7 @@
 A compiler's bug is specific to what was compiled, so the unit of proof is a variant (`variants`).
 Its check runs on a scratch cache (`samples`) and is held against the reference, which is worked out
 on the host (`indexer`, `attention`, `writes`). `judge` turns a check into a verdict, and `race`
-times the back ends that passed. `selftest` adds the known faults and makes a report of it all.
+times the back ends that passed. `selftest` adds the known faults and lists it all as cases.
 """
 
 from mqa_kernels.conformance.attention import attention_check

@@ -1,9 +1,13 @@
-"""Every case on every back end of a device: known faults, a sweep of variants, timed workloads."""
+"""The self-test's cases: graph replay, known faults, a sweep of variants, and timed workloads.
 
-from collections.abc import Iterator, Sequence
+A case runs at most one back end, so that a crash points at it. Listing the cases does no work on
+the device, so a supervising process can name each one before another process runs it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal, TypeAlias
+from functools import lru_cache, partial
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -11,17 +15,16 @@ from mqa_kernels.backends import backends_for
 from mqa_kernels.conformance import check_for
 from mqa_kernels.conformance.compare import EXACT, Accuracy
 from mqa_kernels.conformance.faults import Fault, known_faults
-from mqa_kernels.conformance.race import contenders, race
+from mqa_kernels.conformance.race import contenders
+from mqa_kernels.conformance.replay import check_graph_replay
 from mqa_kernels.conformance.sweep import checked_variants, timed_variants
-from mqa_kernels.conformance.variants import (
-    Layout,
-    Reader,
-)
-from mqa_kernels.conformance.verdicts import Check, DeviceLost, Verdict, judge
-from mqa_kernels.conformance.workloads import Workload, workloads
+from mqa_kernels.conformance.timing import device_us, read_bandwidth
+from mqa_kernels.conformance.variants import Reader, Variant
+from mqa_kernels.conformance.verdicts import Verdict, verdict_on
+from mqa_kernels.conformance.workloads import WORKLOADS, workloads
 from mqa_kernels.device import Backend, Device
 
-Group: TypeAlias = Literal["fault", "sweep", "timed"]
+Group: TypeAlias = Literal["device", "fault", "sweep", "timed"]
 Status: TypeAlias = Literal["passed", "failed", "no_memory"]
 
 
@@ -34,73 +37,85 @@ class Speed:
     microseconds: float
 
 
-@dataclass(frozen=True)
-class Result:
-    group: Group
-    name: str
-    backend: Backend
+class Outcome(NamedTuple):
     status: Status
     verdict: Verdict
     speed: Speed | None = None
+    bandwidth: float | None = None
+    """Bytes a second."""
 
 
-def selftest(device: Device, backends: Sequence[Backend]) -> Iterator[Result]:
-    """Each case's result on each of `backends` that serves its layout. `device` must be current.
+class Case(NamedTuple):
+    group: Group
+    name: str
+    backend: Backend | None
+    """None for a case of the device itself."""
+    check: Callable[[], Outcome]
+    """Returns if the case passes, and raises otherwise."""
 
-    Raises `DeviceLost` if a case breaks the device.
-    """
+    def __str__(self) -> str:
+        return f"{self.backend or self.group}: {self.name}"
 
-    def serving(layout: Layout) -> list[Backend]:
-        return [backend for backend in backends_for(device, layout) if backend in backends]
+    def run(self, device: Device) -> Outcome:
+        """`device` must be current. Raises `DeviceLost` if the case breaks it."""
+        try:
+            outcome = self.check()
+            if device.arch != "cpu":
+                torch.cuda.synchronize()  # A late fault must not be blamed on the next case.
+            return outcome
+        except Exception as error:
+            try:
+                return Outcome("failed", verdict_on(error, repr(self.backend or self.name), device))
+            except MemoryError as shortage:
+                return Outcome("no_memory", Verdict(failure=str(shortage)))
 
+
+def cases(device: Device, backends: Sequence[Backend]) -> Iterator[Case]:
+    """Each case, for each of `backends` that serves its layout."""
+    # Neighbouring cases differ only in the back end, and share their inputs and right answers.
+    checks = lru_cache(1)(partial(check_for, device=device))
+    batches = lru_cache(1)(partial(workloads, device=device))
+
+    def tested(offered: Sequence[Backend]) -> list[Backend]:
+        return [backend for backend in offered if backend in backends]
+
+    def rule_out(fault: Fault, backend: Backend) -> Outcome:
+        fault.rule_out(fault.layout, device, backend)
+        return _passed()
+
+    def sweep(variant: Variant, backend: Backend) -> Outcome:
+        return _passed(checks(variant)(backend))
+
+    def time(variant: Reader, name: str, backend: Backend) -> Outcome:
+        work = batches(variant)[WORKLOADS.index(name)]
+        run = work.plan(backend)
+        accuracy = work.check(run())
+        speed = Speed(
+            rows=work.rows,
+            context=work.context,
+            bytes=work.bytes,
+            flops=work.flops,
+            microseconds=device_us(run, device),
+        )
+        return _passed(accuracy, speed=speed)
+
+    if device.arch != "cpu":
+        yield Case("device", "graph replay", None, lambda: _passed(check_graph_replay(device)))
     for fault in known_faults(device):
-        for backend in serving(fault.layout):
-            yield _judged("fault", fault.name, partial(_rule_out, fault, device), backend, device)
+        for backend in tested(backends_for(device, fault.layout)):
+            yield Case("fault", fault.name, backend, partial(rule_out, fault, backend))
     for variant in checked_variants(device):
-        check = check_for(variant, device)
-        for backend in serving(variant.layout):
-            yield _judged("sweep", str(variant), check, backend, device)
+        for backend in tested(backends_for(device, variant.layout)):
+            yield Case("sweep", str(variant), backend, partial(sweep, variant, backend))
+    yield Case("device", "read bandwidth", None, lambda: _passed(bandwidth=read_bandwidth(device)))
     for reader in timed_variants(device):
-        if racing := [name for name in contenders(device, reader.layout) if name in backends]:
-            yield from _raced(reader, racing, device)
+        for name in WORKLOADS:
+            for backend in tested(contenders(device, reader.layout)):
+                check = partial(time, reader, name, backend)
+                yield Case("timed", f"{name}, {reader}", backend, check)
 
 
-def _rule_out(fault: Fault, device: Device, backend: Backend) -> Accuracy:
-    fault.rule_out(fault.layout, device, backend)
-    return EXACT
-
-
-def _judged(group: Group, name: str, check: Check, backend: Backend, device: Device) -> Result:
-    try:
-        verdict = judge(check, backend, device)
-    except MemoryError as error:
-        return Result(group, name, backend, "no_memory", Verdict(failure=str(error)))
-    except DeviceLost as error:
-        raise DeviceLost(f"{name}: {error}") from error
-    return Result(group, name, backend, _status(verdict), verdict)
-
-
-def _raced(variant: Reader, backends: Sequence[Backend], device: Device) -> Iterator[Result]:
-    try:
-        for workload in workloads(variant, device):
-            for backend, (verdict, time) in race(workload, backends, device).items():
-                speed = None if time is None else _speed(workload, time)
-                name = f"{workload.name}, {variant}"
-                yield Result("timed", name, backend, _status(verdict), verdict, speed)
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        for backend in backends:
-            yield Result("timed", str(variant), backend, "no_memory", Verdict(failure=str(error)))
-
-
-def _status(verdict: Verdict) -> Status:
-    return "passed" if verdict.passed else "failed"
-
-
-def _speed(work: Workload, microseconds: float) -> Speed:
-    return Speed(
-        rows=work.rows,
-        context=work.context,
-        bytes=work.bytes,
-        flops=work.flops,
-        microseconds=microseconds,
-    )
+def _passed(
+    accuracy: Accuracy = EXACT, speed: Speed | None = None, bandwidth: float | None = None
+) -> Outcome:
+    return Outcome("passed", Verdict(accuracy), speed, bandwidth)

@@ -66,9 +66,12 @@ def host_us(run: Run) -> float:
     return statistics.median(timeit.repeat(run, repeat=3, number=1)) * 1e6
 
 
+def device_us(run: Run, device: Device) -> float:
+    """Median microseconds on a CPU or a GPU."""
+    return host_us(run) if device.arch == "cpu" else time_us({"run": run})["run"]
+
+
 def read_bandwidth(device: Device) -> float:
     """Bytes a second at which the device sums a buffer far larger than its caches."""
-    on_host = device.arch == "cpu"
-    buffer = torch.ones(2**26 if on_host else 2**29, device=device.torch_device)
-    microseconds = host_us(buffer.sum) if on_host else time_us({"sum": buffer.sum})["sum"]
-    return buffer.nbytes / microseconds * 1e6
+    buffer = torch.ones(2**26 if device.arch == "cpu" else 2**29, device=device.torch_device)
+    return buffer.nbytes / device_us(buffer.sum, device) * 1e6

@@ -38,15 +38,20 @@ def judge(check: Check, backend: Backend, device: Device) -> Verdict:
     """
     try:
         return Verdict(check(backend))
-    except Mismatch as mismatch:
-        return Verdict(mismatch.accuracy, str(mismatch))
     except Exception as error:
-        reason = _reason(error)
-        if is_out_of_memory(error):
-            raise MemoryError(f"memory ran out while checking {backend!r}: {reason}") from None
-        if not _is_alive(device):
-            raise DeviceLost(f"the device failed while checking {backend!r}: {reason}") from error
-        return Verdict(failure=reason)
+        return verdict_on(error, repr(backend), device)
+
+
+def verdict_on(error: Exception, subject: str, device: Device) -> Verdict:
+    """What an error in checking `subject` says about it. Raises as `judge` does."""
+    if isinstance(error, Mismatch):
+        return Verdict(error.accuracy, str(error))
+    reason = _reason(error)
+    if is_out_of_memory(error):
+        raise MemoryError(f"memory ran out while checking {subject}: {reason}") from None
+    if not _is_alive(device):
+        raise DeviceLost(f"the device failed while checking {subject}: {reason}") from error
+    return Verdict(failure=reason)
 
 
 def _reason(error: Exception) -> str:

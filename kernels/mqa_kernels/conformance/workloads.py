@@ -24,6 +24,8 @@ from mqa_kernels.indexer.logits import mqa_logits
 from mqa_kernels.indexer.plan import plan_logits
 from mqa_kernels.rows import Rows
 
+WORKLOADS = ("decode", "prefill")
+
 _DISTINCT_BYTES = 2 << 20
 _MAX_QUERY_ELEMENTS = 1 << 23
 
@@ -60,10 +62,9 @@ def workloads(variant: Reader, device: Device) -> list[Workload]:
     batch, new = min(scale.decode_rows, most_rows), min(scale.prefill_rows, most_rows)
     context = min(max(pool.cache.num_slots // batch, _MIN_KEYS), _MAX_KEYS)
     keys = scale.prefill_keys[variant.family]
-    batches = {
-        "decode": Rows.decode(pool.tables(batch, context), [context] * batch),
-        "prefill": Rows.prefill(pool.tables(1, keys), [keys], [0, new]),
-    }
+    decode = Rows.decode(pool.tables(batch, context), [context] * batch)
+    prefill = Rows.prefill(pool.tables(1, keys), [keys], [0, new])
+    batches = dict(zip(WORKLOADS, (decode, prefill), strict=True))
     if isinstance(variant, IndexerVariant):
         return [_logits(name, variant, pool, rows, dice) for name, rows in batches.items()]
     return [_attention(name, variant, pool, rows, dice) for name, rows in batches.items()]
