@@ -4,6 +4,7 @@ import json
 import math
 import os
 import platform
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -62,13 +63,19 @@ class Report:
             return
         path = path.resolve()
         draft = path.with_name(f".{path.name}.{os.getpid()}")
-        with draft.open("w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        try:
+            with draft.open("w") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except OSError:  # A file that is mounted into a container cannot be replaced.
+            path.write_text(text)
+            with suppress(OSError):
+                draft.unlink()
 
     def document(self) -> dict[str, Any]:
+        cases = [self._case(*result) for result in self.results]
         return {
             "version": REPORT_VERSION,
             "passed": self.passed,
@@ -83,9 +90,11 @@ class Report:
                 "compute_units": self.device.compute_units,
                 "read_bytes_per_second": self.bandwidth,
             },
-            "versions": self._versions,
+            "versions": self.versions,
             "backends": self.backends,
-            "cases": [self._case(*result) for result in self.results],
+            # Readers of version 1 expect every entry of `cases` to name one of `backends`.
+            "cases": [case for case in cases if case["backend"]],
+            "device_checks": [case for case in cases if not case["backend"]],
         }
 
     def _case(self, case: Case, outcome: Outcome, crash: Crash | None) -> dict[str, Any]:
@@ -101,7 +110,7 @@ class Report:
         }
 
     @cached_property
-    def _versions(self) -> dict[str, str | None]:
+    def versions(self) -> dict[str, str | None]:
         triton, packages = _triton() if set(self.backends) - {"torch"} else (None, None)
         return {
             "mqa_server": VERSION,

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from mqa_kernels import Device, InvalidArgument
 from mqa_kernels.checks import check_int
-from mqa_kernels.conformance.selftest import Outcome, cases
+from mqa_kernels.conformance.selftest import REPLAY, Outcome, cases
 from mqa_server.cli.common import DeviceOption, check_output, exit_on, interrupt_on_sigterm
 from mqa_server.config import Config, find_device, unseen_gpu
 from mqa_server.report import Report, Result
@@ -82,6 +82,9 @@ def _print(report: Report) -> None:
     for table in (errors, speeds):
         if table.rows:
             console.print(table)
+    typer.echo(f"Triton: {report.versions['triton'] or 'not in use'}.")
+    replays = (result.outcome.status for result in report.results if result.case.name == REPLAY)
+    typer.echo(f"Graph replay: {next(replays, 'not checked')}.")
     if report.bandwidth:
         typer.echo(f"The device reads {report.bandwidth / 1e9:.0f} GB/s.")
 

@@ -93,4 +93,7 @@ def test_an_images_server_may_not_dump_core(toolkit, tmp_path):
     (tmp_path / "mqa-server").chmod(0o700)
     (entrypoint,) = map(json.loads, instructions(toolkit, "ENTRYPOINT"))
     path = f"{tmp_path}:{os.environ['PATH']}"
-    assert run(*entrypoint, "serve", "--port=0", cwd=tmp_path, PATH=path).stdout == "0 serve --port=0\n"
+    assert (
+        run(*entrypoint, "serve", "--port=0", cwd=tmp_path, PATH=path).stdout
+        == "0 serve --port=0\n"
+    )

@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 
 from mqa_client import Client
 from mqa_kernels import Device
-from mqa_kernels.conformance import selftest, sweep
+from mqa_kernels.conformance import Verdict, selftest, sweep
 from mqa_kernels.conformance.compare import Mismatch
 from mqa_server.cli import app
-from mqa_server.report import Report
+from mqa_server.report import Report, Result
 from tests.service.sabotage import Saboteur, raising
 from tests.service.selftest_cases import FAULTS, shorten, spoiled_cases
 from tests.service.support import index_call, keys_with_logits
@@ -51,12 +51,15 @@ def test_a_cpu_passes_and_the_report_has_every_case(run):
     result, report = run("--device=cpu", "--backend=torch")
     assert result.exit_code == 0, result.output
     cases = report["cases"]
-    assert f"PASSED: {len(cases)} of {len(cases)}" in result.output
+    assert [check["name"] for check in report["device_checks"]] == ["read bandwidth"]
+    assert f"PASSED: {len(cases) + 1} of {len(cases) + 1}" in result.output
+    assert "Triton: not in use.\nGraph replay: not checked." in result.output
     assert (report["version"], report["passed"], report["backends"]) == (1, True, ["torch"])
     assert (report["device"]["arch"], report["versions"]["torch"]) == ("cpu", torch.__version__)
     assert (report["finished"], report["running"]) == (True, None)
     assert len({case["name"] for case in cases}) == len(cases)
-    assert {case["group"] for case in cases} == {"device", "fault", "sweep", "timed"}
+    assert {case["group"] for case in cases} == {"fault", "sweep", "timed"}
+    assert {case["backend"] for case in cases} == {"torch"}
     assert all(case["error"] <= case["limit"] for case in cases)
     for speed in (case["speed"] for case in cases if case["group"] == "timed"):
         rate = speed["bytes"] / speed["microseconds"] * 1e6
@@ -227,6 +230,27 @@ def test_a_report_goes_through_a_link_and_does_not_replace_a_pipe(tmp_path):
     assert json.loads(target.read_text())["finished"] is False
 
 
+def test_a_report_that_cannot_be_replaced_is_written_in_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(type(tmp_path), "replace", raising(OSError("Device or resource busy")))
+    Report(Device.of("cpu"), []).save(tmp_path / "mounted.json")
+    [path] = tmp_path.iterdir()
+    assert (path.name, json.loads(path.read_text())["version"]) == ("mounted.json", 1)
+
+
+def test_a_failed_graph_replay_is_shown_and_fails_the_run(capsys):
+    report = Report(Device.of("cpu"), ["triton"], finished=True)
+    outcome = selftest.Outcome("failed", Verdict(failure="a stale input"))
+    report.results.append(
+        Result(selftest.Case("device", "graph replay", None, None), outcome, None)
+    )
+    COMMAND._print(report)
+    printed, document = capsys.readouterr().out, report.document()
+    assert "Graph replay: failed." in printed
+    assert f"Triton: {pytest.importorskip('triton').__version__}" in printed
+    assert (document["passed"], document["cases"]) == (False, [])
+    assert document["device_checks"][0]["failure"] == "a stale input"
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
@@ -256,3 +280,4 @@ def test_a_gpu_passes_on_every_back_end(run):
     assert result.exit_code == 0, result.output
     timed = {case["backend"] for case in report["cases"] if case["speed"]}
     assert timed == set(report["backends"]) - {"torch"}
+    assert "Graph replay: passed." in result.output

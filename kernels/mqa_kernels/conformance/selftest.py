@@ -26,6 +26,7 @@ from mqa_kernels.device import Backend, Device
 
 Group: TypeAlias = Literal["device", "fault", "sweep", "timed"]
 Status: TypeAlias = Literal["passed", "failed", "no_memory"]
+REPLAY = "graph replay"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +101,7 @@ def cases(device: Device, backends: Sequence[Backend]) -> Iterator[Case]:
         return _passed(accuracy, speed=speed)
 
     if device.arch != "cpu":
-        yield Case("device", "graph replay", None, lambda: _passed(check_graph_replay(device)))
+        yield Case("device", REPLAY, None, lambda: _passed(check_graph_replay(device)))
     for fault in known_faults(device):
         for backend in tested(backends_for(device, fault.layout)):
             yield Case("fault", fault.name, backend, partial(rule_out, fault, backend))
