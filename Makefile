@@ -5,7 +5,7 @@ STUBS ?= client
 # Empty, to use the helm, etcd, kube-*, prometheus and promtool on PATH.
 DEPLOY_TOOLS ?= $(VENV)/deploy-tools
 
-.PHONY: demo test test-gpu test-sanitizer test-compile test-deploy lint stubs benchmark
+.PHONY: demo test test-gpu test-sanitizer test-compile test-deploy test-install dist lint stubs benchmark
 
 demo: $(VENV)/.with-base
 	$(BIN)/mqa-server demo
@@ -29,6 +29,12 @@ test-compile: $(VENV)/.with-test $(VENV)/triton-oldest
 
 test-deploy: $(VENV)/.with-test | $(DEPLOY_TOOLS)
 	PATH="$(addsuffix /bin:,$(abspath $(DEPLOY_TOOLS)))$$PATH" $(BIN)/pytest -rsfE tests/deploy
+
+test-install: $(VENV)/.with-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/install
+
+dist: $(VENV)/.with-test
+	for project in . kernels client; do $(BIN)/python -m build --outdir dist $$project || exit; done
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check
@@ -61,7 +67,10 @@ $(VENV)/deploy-tools: | $(VENV)/.with-test
 	cd $@ && apt-get download --quiet prometheus && dpkg-deb --extract prometheus_*.deb debian && \
 	cp debian/usr/bin/prom* bin) || { rm -rf $@; exit 1; }
 
+# PyPI's Triton is added only where torch brought none, since it would overwrite ROCm's.
 $(VENV)/.with-%: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	$(BIN)/python -c "import importlib.util as u; exit(not u.find_spec('triton'))" || \
+		$(BIN)/pip install --quiet --editable ".[triton]"
 	touch $@

@@ -1,3 +1,3 @@
-"""The one place that states the server's version."""
+"""The one place that states the version of all three distributions."""
 
 VERSION = "0.1.0"

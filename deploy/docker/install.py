@@ -1,7 +1,7 @@
 """Installs the project in the current folder beside a base image's torch and Triton.
 
-pip is never told of those two. AMD ships Triton under other names, such as `triton-rocm`, so pip
-would find it missing and unpack another build over it.
+pip is never told of those two. It would replace a build that is too old with PyPI's, which has no
+ROCm, and could unpack one Triton over another, since AMD's has names such as `triton-rocm`.
 """
 
 import importlib
@@ -24,15 +24,16 @@ def pip_install(*arguments: str) -> None:
 
 
 def main() -> None:
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
     others = []
-    for requirement in tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]:
+    for requirement in project["dependencies"] + project["optional-dependencies"]["triton"]:
         name = re.split(r"[^\w.-]", requirement)[0]
         if name not in FROM_THE_IMAGE:
             others.append(requirement)
         elif release(found := importlib.import_module(name).__version__) < release(requirement):
             sys.exit(f"the base image has {name} {found}; mqa-server needs {requirement}")
     pip_install(*others)
-    pip_install("--no-deps", ".")
+    pip_install("--no-deps", "./kernels", "./client", ".")
 
 
 if __name__ == "__main__":

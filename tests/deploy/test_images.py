@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from mqa_server.version import VERSION
 from tests.support import ROOT
 
 
@@ -44,7 +43,8 @@ def test_the_context_installs_a_working_server_beside_a_triton_of_another_name(c
 
     install = run(venv / "bin/python", "deploy/docker/install.py", cwd=context)
     assert install.returncode == 0, install.stderr
-    assert [path.name for path in packages.glob("*-info")] == [f"mqa_server-{VERSION}.dist-info"]
+    installed = {path.name.split("-")[0] for path in packages.glob("*-info")}
+    assert installed == {"mqa_server", "mqa_kernels", "mqa_client"}
     shutil.rmtree(context)
     demo = run(venv / "bin/mqa-server", "demo", "--device=cpu", cwd=tmp_path)
     assert demo.returncode == 0, demo.stderr
