@@ -2,9 +2,11 @@
 
 import json
 import re
+from contextlib import nullcontext
 
 import pytest
 import yaml
+from typer import BadParameter
 from typer.main import get_command
 
 from mqa_server.cli import app
@@ -92,6 +94,18 @@ def test_the_server_reads_the_graphs_switch_and_sizes_with_units(helm, graphs):
     read = get_command(app).commands["serve"].make_context("serve", args[1:]).params
     assert read["graphs"] is graphs
     assert (read["max_cache_bytes"], read["max_reply_bytes"]) == (100 << 30, 64 << 20)
+
+
+@pytest.mark.parametrize(
+    ("size", "is_size"),
+    [(size, True) for size in ("4096", "4_096", "4096B", "8G", "8gb", "8Gi", "8 GiB", "1.5T")]
+    + [(size, False) for size in ("", "Gi", "1.5", ".5G", "-8G", "1e9", "8iB", "8P", "8 gigs")],
+)
+def test_the_chart_takes_the_sizes_that_the_server_takes(helm, size, is_size):
+    with nullcontext() if is_size else pytest.raises(HelmError, match="/server/max-cache-bytes"):
+        helm.render(values={"server": {"max-cache-bytes": size}})
+    with nullcontext() if is_size else pytest.raises(BadParameter, match="is no size"):
+        get_command(app).commands["serve"].make_context("serve", [f"--max-cache-bytes={size}"])
 
 
 def test_every_folder_on_the_node_has_a_limit(helm):
