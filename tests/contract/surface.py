@@ -4,8 +4,10 @@ A released line must never change or go. Run as a program, this prints the pinne
 the new ones: write that to public_surface.txt.
 """
 
+import ast
 import importlib
 import inspect
+import textwrap
 from pathlib import Path
 
 import typer.main
@@ -18,6 +20,9 @@ from mqa_server.metrics import Metrics
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PACKAGES = ["mqa_kernels", "mqa_kernels.aiter", "mqa_client", "mqa_server"]
+# Plans are opaque: callers get them from functions, and read only these.
+PLAN_FIELDS = {"backend", "schedule", "split_kv"}
+PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__len__", "__getitem__"}
 
 
 def signature(name, function):
@@ -29,28 +34,51 @@ def signature(name, function):
     return [f"{name}({', '.join(positional)})", *(f"{name}(*, {text})" for text in keywords)]
 
 
+def assigned_attributes(kind):
+    """Each `name` that a method of the class sets as `self.name`."""
+    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind)))):
+        match node:
+            case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
+                yield node.attr
+
+
+def public_members(kind):
+    """What an instance has from this project's classes: methods, fields and attributes."""
+    return {
+        member
+        for base in kind.__mro__
+        if base.__module__.startswith("mqa_")
+        for member in (*vars(base), *inspect.get_annotations(base), *assigned_attributes(base))
+        if not member.startswith("_") or member in PROTOCOLS
+    }
+
+
+def is_function(value):
+    return inspect.isfunction(value) or inspect.ismethod(value)
+
+
 def describe(name, value):
-    if inspect.isfunction(value) or inspect.ismethod(value):
+    if is_function(value):
         return signature(name, value)
     if value is IndexerArguments:
         return [f"{name}.{key}" for key in value.__annotations__]
     if not inspect.isclass(value):
         return [name]
+    members = public_members(value)
     if issubclass(value, Exception):
-        return [f"{name} is a {base.__name__}" for base in value.__bases__]
-    # Plans are opaque: callers get them from functions, and read a few of their fields.
-    if name.endswith("Plan"):
-        return [f"{name}.{field}" for field in ("backend", "schedule", "split_kv")]
-    own = (kind for kind in value.__mro__ if kind.__module__.startswith("mqa_"))
-    members = {member for kind in own for member in (*vars(kind), *inspect.get_annotations(kind))}
-    lines = [name] if name.endswith("Cache") and "client" in name else signature(name, value)
-    for member in sorted(member for member in members if not member.startswith("_")):
+        lines = [f"{name} is a {base.__name__}" for base in value.__bases__]
+    elif name.endswith("Plan"):
+        lines, members = [], members & PLAN_FIELDS
+    elif name.endswith("Cache") and "client" in name:  # Only a client makes these.
+        lines = [name]
+    else:
+        lines = signature(name, value)
+    for member in sorted(members):
         attribute = getattr(value, member, None)
-        lines += (
-            signature(f"{name}.{member}", attribute)
-            if inspect.isfunction(attribute) or inspect.ismethod(attribute)
-            else [f"{name}.{member}"]
-        )
+        if is_function(attribute) and member not in PROTOCOLS:
+            lines += signature(f"{name}.{member}", attribute)
+        else:
+            lines.append(f"{name}.{member}")
     return lines
 
 

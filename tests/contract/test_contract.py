@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.contract.surface import PINNED, surface
+from tests.contract.surface import PINNED, describe, surface
 from tests.support import ROOT
 
 FOLDERS = {"mqa_kernels": ROOT / "kernels", "mqa_client": ROOT / "client", "mqa_server": ROOT}
@@ -63,6 +63,56 @@ def test_the_public_surface_is_as_pinned():
         "programs that use these would break"
     )
     assert not present - pinned, "pin these: python -m tests.contract.surface"
+
+
+SAMPLE = """
+from dataclasses import dataclass
+
+class Base:
+    def __init__(self):
+        self.inherited = self._private = None
+
+class Server(Base):
+    def start(self):
+        self.address, port = "localhost", 0
+
+    def __enter__(self): ...
+
+@dataclass
+class SelectPlan:
+    backend: str
+    groups: list
+
+    @property
+    def split_kv(self): ...
+
+class Failure(Exception):
+    request_id = None
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "member"),
+    [
+        ("Server", "address"),
+        ("Server", "inherited"),
+        ("Server", "__enter__"),
+        ("SelectPlan", "backend"),
+        ("SelectPlan", "split_kv"),
+        ("Failure", "request_id"),
+    ],
+)
+def test_a_renamed_attribute_leaves_the_surface(kind, member, tmp_path, monkeypatch):
+    def lines(module, source):
+        (tmp_path / f"{module}.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+        found = describe(kind, getattr(importlib.import_module(module), kind))
+        del sys.modules[module]
+        return set(found)
+
+    before = lines("mqa_before", SAMPLE)
+    assert f"{kind}.{member}" in before - lines("mqa_after", SAMPLE.replace(member, "renamed"))
+    assert not {f"{kind}.{name}" for name in ("_private", "port", "groups")} & before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only on Linux")
