@@ -1,5 +1,6 @@
 """Kernel tests run on each `target`: the CPU back end, Triton's interpreter, and a GPU's two."""
 
+import json
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -7,10 +8,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from typer.testing import CliRunner
 
 from mqa_client import Client
 from mqa_kernels import Device
 from mqa_server import Config, Server
+from mqa_server.cli import app
 
 # Triton reads this when it is imported, so a process interprets or compiles, never both.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
@@ -113,3 +116,11 @@ def client(server):
         yield client
         for cache in client.list_caches():
             client.delete_cache(cache.name)
+
+
+@pytest.fixture(scope="session")
+def cpu_selftest(tmp_path_factory):
+    """The result and report of one whole self-test. Its users share the xdist group "selftest"."""
+    path = tmp_path_factory.mktemp("selftest") / "report.json"
+    command = ["selftest", f"--output={path}", "--device=cpu", "--backend=torch"]
+    return CliRunner().invoke(app, command), json.loads(path.read_text())
