@@ -10,6 +10,7 @@ from mqa_client.async_client import (
     AsyncKVCache,
     AsyncKVStep,
 )
+from mqa_client.blocks import Blocks
 from mqa_client.calls.indexer import IndexerArguments
 from mqa_client.client import (
     Client,
@@ -62,6 +63,7 @@ __all__ = [
     "AsyncKVStep",
     "AttendResult",
     "AttentionKernel",
+    "Blocks",
     "CacheInfo",
     "CallShape",
     "Client",

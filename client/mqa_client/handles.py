@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from mqa_client.calling import Connection, Rpc, typed_errors
 from mqa_client.errors import InvalidArgument, MqaError
-from mqa_client.messages import build
+from mqa_client.messages import build, padded_tables
 from mqa_client.results import CacheInfo
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import TensorLike
@@ -77,7 +77,7 @@ class Step(Source):
         with typed_errors():
             batch = build(
                 pb.Batch,
-                block_tables=block_tables,
+                block_tables=padded_tables(block_tables),
                 context_lens=context_lens,
                 cu_seqlens_q=cu_seqlens_q,
                 row_sequences=row_sequences,

@@ -1,15 +1,17 @@
 """Caches that travel with their calls, from tensors in the shapes that AITER and DeepGEMM use."""
 
+import math
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import numpy as np
 
+from mqa_client.blocks import check_label, label_of
 from mqa_client.calling import Connection, typed_errors
-from mqa_client.calls.common import check_flavour
+from mqa_client.calls.common import check_flavour, dtype_name
 from mqa_client.errors import InvalidArgument
-from mqa_client.messages import build
-from mqa_client.results import IndexFormat, IndexLayout, KVLayout
+from mqa_client.messages import build, parse
+from mqa_client.results import IndexCacheSpec, IndexFormat, IndexLayout, KVCacheSpec, KVLayout
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import CODES, Array, TensorLike, as_array
 
@@ -32,7 +34,13 @@ class InlineCaches(Generic[Index, KV]):
         format: IndexFormat = "fp8_e4m3fn",
         layout: IndexLayout = "plain",
     ) -> Index:
-        """An index cache of packed bytes `[num_blocks, block_size, 1, key bytes + 4]`."""
+        """An index cache of packed bytes `[num_blocks, block_size, 1, key bytes + 4]`.
+
+        An export's own format and layout take the place of the defaults.
+        """
+        if (label := label_of("blocks", blocks)) and isinstance(label.spec, IndexCacheSpec):
+            format = label.spec.format if format == "fp8_e4m3fn" else format
+            layout = label.spec.layout if layout == "plain" else layout
         data = as_array("blocks", blocks)
         if data.ndim != 4 or data.itemsize != 1:
             raise InvalidArgument(
@@ -48,6 +56,7 @@ class InlineCaches(Generic[Index, KV]):
             head_dim=head_dim,
             block_size=data.shape[1],
         )
+        check_label("blocks", blocks, parse(IndexCacheSpec, index))
         return self._inline_index(self._connection, _packed(pb.CacheSpec(index=index), [data]))
 
     @typed_errors()
@@ -58,6 +67,18 @@ class InlineCaches(Generic[Index, KV]):
         have uint8 scales `[n, 4]`.
         """
         contiguous = build(pb.ContiguousKeys, keys=keys, key_scales=key_scales)
+        if label := label_of("keys", keys):
+            data = as_array("keys", keys)
+            stored, size = dtype_name(data.dtype), math.prod(data.shape[1:])
+            wanted = IndexCacheSpec(
+                format="mxfp4" if stored == "uint8" else stored,  # type: ignore[arg-type]
+                layout="plain",
+                head_dim=size * 2 if stored == "uint8" else size,
+                block_size=label.spec.block_size,
+                key_scales="pow2",
+            )
+            check_label("keys", keys, wanted)
+            check_label("key_scales", key_scales, wanted)
         return self._inline_index(self._connection, pb.CacheSource(contiguous=contiguous))
 
     @typed_errors()
@@ -98,6 +119,8 @@ class InlineCaches(Generic[Index, KV]):
             token_scales=len(parts) > 2,
         )
         kv.dtype = CODES[keys.dtype.name]
+        for name, given in (("k_cache", k_cache), ("v_cache", v_cache)):
+            check_label(name, given, parse(KVCacheSpec, kv))
         return self._inline_kv(self._connection, _packed(pb.CacheSpec(kv=kv), parts))
 
 

@@ -13,7 +13,7 @@ from mqa_client.errors import InvalidArgument
 from mqa_client.results import CacheInfo, IndexCacheSpec, KVCacheSpec, Limits
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.enums import decode_enum, encode_enum
-from mqa_client.wire.tensors import encode_tensor
+from mqa_client.wire.tensors import TensorLike, as_array, encode_tensor
 
 M = TypeVar("M", bound=Message)
 Result = TypeVar("Result")
@@ -39,6 +39,26 @@ def parse_cache_info(cache: pb.CacheInfo) -> CacheInfo:
     is_index = spec.HasField("index")
     parsed = parse(IndexCacheSpec, spec.index) if is_index else parse(KVCacheSpec, spec.kv)
     return parse(CacheInfo, cache, cache.handle, spec=parsed)
+
+
+def spec_message(spec: IndexCacheSpec | KVCacheSpec) -> pb.CacheSpec:
+    if isinstance(spec, IndexCacheSpec):
+        return pb.CacheSpec(index=build(pb.IndexCacheSpec, **vars(spec)))
+    return pb.CacheSpec(kv=build(pb.KvCacheSpec, **vars(spec)))
+
+
+def padded_tables(tables: TensorLike) -> TensorLike:
+    """Pads a list of block tables to one length, with -1."""
+    if not isinstance(tables, list | tuple):
+        return tables
+    try:
+        lengths = {len(table) for table in tables}
+    except TypeError:  # The server says what shape is needed.
+        return tables
+    if len(lengths) < 2:
+        return tables
+    rows, width = [as_array("block_tables", table) for table in tables], max(lengths)
+    return [[*row.tolist(), *[-1] * (width - len(row))] if row.ndim else row for row in rows]
 
 
 @cache

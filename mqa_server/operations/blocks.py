@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from mqa_kernels.checks import Shape, check_choice, check_range, check_unique, h
 from mqa_server.fields import array_field, blocks_field, optional_field
 from mqa_server.operations.common import Host, Job
 from mqa_server.registry import Cache
-from mqa_server.specs import IndexSpec, is_shuffled
+from mqa_server.specs import IndexSpec, is_shuffled, parse_spec
 
 BLOCK_FORMAT_VERSION = 1
 _TRANSFER_BYTES = 16 << 20
@@ -32,6 +33,8 @@ def import_blocks(
     check_choice("block_format_version", version, [BLOCK_FORMAT_VERSION])
     cache = host.registry.find(request.cache.handle)
     layer, foreign = cache.blocks(request.cache.layer), _foreign_layout(cache, request.layout)
+    if request.HasField("spec"):
+        foreign = _conversion(cache, request.spec, foreign)
     blocks = blocks_field(request, cache.spec.layout.block_bytes)
     ids = _block_ids(request, "block_ids", cache, (len(blocks),), distinct=True)
 
@@ -55,7 +58,10 @@ def export_blocks(
             "blocks": reorder_blocks(blocks, foreign.ours, foreign.theirs) if foreign else blocks
         }
 
-    return Job(run, [ids], handle=request.cache.handle), pb.ExportBlocksResponse()
+    spec = cache.spec.message()
+    if foreign:
+        spec.index.layout = request.layout
+    return Job(run, [ids], handle=request.cache.handle), pb.ExportBlocksResponse(spec=spec)
 
 
 def copy_blocks(host: Host, request: pb.CopyBlocksRequest) -> tuple[Job, pb.CopyBlocksResponse]:
@@ -91,6 +97,18 @@ def _block_ids(
 class _Layouts(NamedTuple):
     ours: IndexLayout
     theirs: IndexLayout
+
+
+def _conversion(cache: Cache, spec: pb.CacheSpec, stated: _Layouts | None) -> _Layouts | None:
+    """How to read blocks of `spec`. Only the order of an index block's bytes may differ."""
+    theirs, wanted = parse_spec(spec).layout, stated.theirs if stated else cache.spec.layout
+    if not stated and isinstance(theirs, IndexLayout) and isinstance(wanted, IndexLayout):
+        shape = attrgetter("format", "head_dim", "block_size")
+        if shape(theirs) == shape(wanted):
+            return _Layouts(wanted, theirs)
+    if theirs != wanted:
+        raise InvalidArgument(f"spec is {theirs}; such blocks cannot be read as {wanted}")
+    return stated
 
 
 def _foreign_layout(cache: Cache, layout: int) -> _Layouts | None:

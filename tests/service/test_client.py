@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import mqa_client
 from mqa_client import AsyncClient, Client, InvalidArgument, MqaError, StaleHandle, Unavailable
@@ -105,3 +106,22 @@ print(sorted({{"torch", "triton", "mqa_kernels", "mqa_server"}} & set(sys.module
         [sys.executable, "-c", program], cwd=ROOT / "client", text=True, timeout=60
     )
     assert output.strip() == "[]"
+
+
+@pytest.mark.parametrize("row", [list, tuple, np.uint8, torch.tensor])
+def test_block_tables_of_unequal_length_are_padded(client, row):
+    index = client.create_index_cache("index", layers=1, num_blocks=3, block_size=1)
+    index.write(layer=0, keys=keys_with_logits(1, 2, 4), slots=range(3))
+    batch = {"block_tables": [row([2]), row([]), row([1, 0])], "context_lens": [1, 0, 2]}
+    layer = index_call(3, block_tables=None, context_lens=None)
+    with index.step(**batch) as step:
+        for result in (index.logits(**layer | batch), step.logits(**layer)):
+            assert result.logits.tolist() == [[4, -np.inf], [-np.inf] * 2, [2, 1]]
+    with pytest.raises(InvalidArgument, match=r"block_tables\[0, 1\] is -1"):
+        index.logits(**layer | batch | {"context_lens": [2, 0, 2]})
+    with pytest.raises(InvalidArgument, match="block_tables"):
+        index.logits(**layer | batch | {"block_tables": [[2.5], [], [1, 0]]})
+
+    kv = client.create_kv_cache("kv", layers=1, num_blocks=3, kv_heads=1, head_dim=32)
+    kv.write(layer=0, keys=np.zeros((1, 1, 32)), values=np.ones((1, 1, 32)), slots=[128])
+    assert kv.attend(layer=0, q=np.zeros((3, 1, 32)), **batch).output[:, 0, 0].tolist() == [1, 0, 0]

@@ -204,7 +204,7 @@ def test_a_reply_above_grpcs_default_limit_arrives(index):
         ({"context_lens": None}, r"the batch has \['block_tables'\]"),
         ({"block_tables": [[2]]}, r"block_tables\[0, 0\] is 2; it must be from 0 to 1"),
         ({"block_tables": [[2**32]]}, r"block_tables\[0, 0\] is 4294967296"),
-        ({"block_tables": [[0], [0, 1]]}, "block_tables is not an array"),
+        ({"block_tables": [0, [0, 1]]}, "block_tables is not an array"),
         ({"cu_seqlens_q": [0, 2]}, r"cu_seqlens_q\[1\] is 2"),
         ({"q": np.zeros((1, 8, 64))}, r"q has shape \[1, 8, 64\]; it must be \[1, 8, 128\]"),
         ({"q": np.zeros(128)}, r"q has shape \[128\]"),

@@ -1,14 +1,16 @@
 """Calls that every cache on the server has, whatever its kind."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
+from mqa_client.blocks import Blocks, Spec, check_kind, check_label, label_of
 from mqa_client.calling import Call, Rpc
 from mqa_client.calls.common import call_shapes, check_flavour
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Resident
-from mqa_client.messages import build
+from mqa_client.messages import build, spec_message
 from mqa_client.results import CallShape, IndexCacheSpec, IndexLayout
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import Array, TensorLike, as_array, decode_tensor
@@ -32,6 +34,7 @@ def import_blocks(
     layer: int,
     block_ids: TensorLike,
     blocks: TensorLike,
+    spec: Spec | None = None,
     layout: IndexLayout | None = None,
     block_format_version: int = 1,
     timeout: float | None = None,
@@ -40,13 +43,26 @@ def import_blocks(
 
     Args:
         blocks: `[n, ...]`, raw or of the cache's dtype, with `info.block_bytes` to a block.
-        layout: for an index cache, the layout that `blocks` are in, if it is not the cache's.
-        block_format_version: `info.block_format_version` when the blocks were exported.
+            Exports from another kind of cache are converted exactly, or refused.
+        spec, block_format_version: those of the export, for bytes that have lost their label.
+            Without a label or `spec`, bytes are taken to be of the cache's own kind.
+        layout: for an index cache, the layout that bare bytes are in, if it is not the cache's.
     """
     # Checked here too, because the server could refuse a later request only after the earlier ones.
     ids, data, size = _block_ids(self, block_ids), as_array("blocks", blocks), self.info.block_bytes
-    spec = self.info.spec
-    check_flavour(data, spec.format if isinstance(spec, IndexCacheSpec) else spec.dtype)
+    own = self.info.spec
+    if not isinstance(spec, Spec | None):
+        raise InvalidArgument(f"spec is {spec!r}; it must be the spec of a cache or of an export")
+    if label := label_of("blocks", blocks):
+        spec = spec or label.spec
+        check_label("blocks", blocks, spec)
+        block_format_version = label.version if block_format_version == 1 else block_format_version
+    if spec is not None:
+        check_kind("blocks", spec, own, any_layout=isinstance(own, IndexCacheSpec))
+        check_kind("blocks", spec, replace(spec, layout=layout or spec.layout))  # type: ignore[arg-type]
+        if spec.layout != own.layout:
+            layout = spec.layout  # type: ignore[assignment]  # A 0.1.0 server reads only this.
+    check_flavour(data, own.format if isinstance(own, IndexCacheSpec) else own.dtype)
     distinct, counts = np.unique(ids, return_counts=True)
     if len(distinct) < len(ids):
         repeated = distinct[counts.argmax()]
@@ -62,6 +78,7 @@ def import_blocks(
             cache=self._layer(layer),
             block_ids=ids[part],
             blocks=data[part].ravel().view(np.uint8).reshape(-1, size),
+            spec=spec and spec_message(spec),
             layout=layout,
             block_format_version=block_format_version,
         )
@@ -75,7 +92,7 @@ def export_blocks(
     block_ids: TensorLike,
     layout: IndexLayout | None = None,
     timeout: float | None = None,
-) -> Call[Array]:
+) -> Call[Blocks]:
     """Reads whole blocks as uint8 `[n, info.block_bytes]`, in as many requests as that takes.
 
     Args:
@@ -88,7 +105,8 @@ def export_blocks(
             pb.ExportBlocksRequest, cache=self._layer(layer), block_ids=ids[part], layout=layout
         )
         blocks[part] = decode_tensor("blocks", (yield Rpc(request, timeout)).blocks)
-    return blocks
+    spec = replace(self.info.spec, layout=layout or self.info.spec.layout)  # type: ignore[arg-type]
+    return Blocks(blocks, spec, self.info.block_format_version)
 
 
 def copy_blocks(

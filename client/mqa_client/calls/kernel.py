@@ -7,7 +7,7 @@ from typing import Any
 from mqa_client.calling import Call, Rpc
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Source
-from mqa_client.messages import build, enum_name
+from mqa_client.messages import build, enum_name, padded_tables
 from mqa_client.results import Timings
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import LAYER_TENSORS
@@ -29,6 +29,8 @@ def call_kernel(
     request = kind.FromString(encode(kind, **given))
 
     source._name_keys(request.cache, layer)
+    if "block_tables" in batch:
+        batch["block_tables"] = padded_tables(batch["block_tables"])
     for name, value in batch.items():
         fill_tensor(getattr(request.batch, name), as_array(name, value))
     if slots is not None:

@@ -55,15 +55,20 @@ class _Stream(Link):
     def is_open(self) -> bool:
         return not self._call.done()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._call.cancel()
 
 
 class _Lane(Link):
     def __init__(
-        self, memory: mmap.mmap, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        memory: mmap.mmap,
+        peer: socket.socket,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
         super().__init__(memory)
+        self._socket = peer
         self._reader = reader
         self._writer = writer
 
@@ -72,7 +77,7 @@ class _Lane(Link):
         peer = socket.socket(socket.AF_UNIX)
         try:
             memory = await asyncio.to_thread(enter_lane, peer, offer)
-            return cls(memory, *await asyncio.open_unix_connection(sock=peer))
+            return cls(memory, peer, *await asyncio.open_unix_connection(sock=peer))
         except BaseException:
             peer.close()
             raise
@@ -85,8 +90,11 @@ class _Lane(Link):
     def is_open(self) -> bool:
         return not self._reader.at_eof()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._writer.close()
+
+    def disown(self) -> None:
+        self._socket.close()
 
 
 class AsyncTransport(Transport[_Stream | _Lane]):
@@ -108,7 +116,7 @@ class AsyncTransport(Transport[_Stream | _Lane]):
                 return unary_reply(rpc, await self._unary(rpc))
             with link_errors():
                 async with asyncio.timeout(rpc.timeout):
-                    link = self._idle_link() or await self._new_link()
+                    link = self._idle_link() or self._track(await self._new_link())
                     with self._using(link):
                         outcome = link.unpack(await link.exchange(link.pack(rpc, step)))
             return checked(outcome)

@@ -1,20 +1,23 @@
 """What the blocking and the asyncio transport share: all but the waiting."""
 
+import ipaddress
 import mmap
 import os
 import random
+import re
 import socket
-import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 import grpc
 
 from mqa_client.access import Access
 from mqa_client.calling import Rpc
 from mqa_client.errors import DeadlineExceeded, MqaError, Unavailable, from_failure
+from mqa_client.transport.forks import LOCK, TRANSPORTS, before_opening_channel
 from mqa_client.transport.retries import is_write
 from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
@@ -33,6 +36,8 @@ _CHANNEL_OPTIONS = [
     # A node that vanishes closes no connection.
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
+    # A connection that is shared with another channel would stay open across a fork.
+    ("grpc.use_local_subchannel_pool", 1),
 ]
 _KERNELS = {pb.LogitsRequest: "logits", pb.SelectRequest: "select", pb.AttendRequest: "attend"}
 _HANDSHAKE_SECONDS = 10
@@ -48,12 +53,20 @@ class Link:
         self._memory = None if memory is None else SharedMemory(memoryview(memory))
         self._steps: list[pb.Step | None] = [None] * STEPS_PER_STREAM
         self._opened = 0
+        self._pid = os.getpid()
 
     def is_open(self) -> bool:
         raise NotImplementedError
 
     def close(self) -> None:
+        if self._pid == os.getpid():
+            self._close()
+
+    def _close(self) -> None:
         raise NotImplementedError
+
+    def disown(self) -> None:
+        """In a forked child, lets go of the parent's link without disturbing it."""
 
     def pack(self, rpc: Rpc, step: pb.Step | None) -> bytes:
         # 0 would mean no deadline.
@@ -94,24 +107,47 @@ class Transport(Generic[L]):
         self._lane = lane
         self._retries = retries
         self._access = access
-        self._lock = threading.Lock()
         self._channel: Any = None
         self._methods: dict[str, Any] = {}
         self._closed = False
         self._idle: list[L] = []
         self._abandoned: deque[int] = deque(maxlen=MAX_ABANDONED)
+        self._links: WeakSet[L] = WeakSet()
+        with LOCK:
+            TRANSPORTS.add(self)
 
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         raise NotImplementedError
 
+    def close_idle_channel(self) -> bool:
+        """Called before a fork, under `LOCK`. Returns whether the channel is now closed."""
+        if not self._lane:  # gRPC can crash a child that inherits a stream. Steps move to new ones.
+            close_all(self._idle)
+        return self._channel is None
+
+    def disown(self) -> object:
+        """In a forked child, forgets the parent's connections. Returns what must not be freed."""
+        links = list(self._links)
+        for link in links:
+            link.disown()
+        self._idle.clear()
+        return links, self._methods, self._take_channel()
+
+    def _take_channel(self) -> Any:
+        channel, self._channel, self._methods = self._channel, None, {}
+        return channel
+
     def _open_channel(self) -> Any:
+        before_opening_channel()
         options = [*_CHANNEL_OPTIONS, *self._access.channel_options]
+        if is_local(self._address):
+            options.append(("grpc.enable_http_proxy", 0))
         if self._access.credentials is None:
             return self._grpc.insecure_channel(self._address, options)
         return self._grpc.secure_channel(self._address, self._access.credentials, options)
 
     def _start(self, name: str, *request: object, timeout: float | None = None) -> Any:
-        with self._lock:
+        with LOCK:
             if self._closed:
                 raise MqaError("the client is closed")
             if self._channel is None:
@@ -119,7 +155,8 @@ class Transport(Generic[L]):
             if name not in self._methods:
                 arity = "stream_stream" if name == "RunSteps" else "unary_unary"
                 self._methods[name] = getattr(self._channel, arity)(f"/{SERVICE}/{name}")
-        return self._methods[name](*request, timeout=timeout, metadata=self._access.metadata())
+            method = self._methods[name]
+        return method(*request, timeout=timeout, metadata=self._access.metadata())
 
     def _unary(self, rpc: Rpc) -> Any:
         """Starts a call. `unary_reply` reads its bytes."""
@@ -130,8 +167,13 @@ class Transport(Generic[L]):
     def _needs_link(self, rpc: Rpc, step: pb.Step | None) -> bool:
         return step is not None or (self._lane and rpc.tensors is not None)
 
+    def _track(self, link: L) -> L:
+        with LOCK:
+            self._links.add(link)
+        return link
+
     def _idle_link(self) -> L | None:
-        with self._lock:
+        with LOCK:
             while self._idle:
                 if (link := self._idle.pop()).is_open():
                     return link
@@ -145,7 +187,7 @@ class Transport(Generic[L]):
         except BaseException:
             link.close()  # Its reply may still come, and would be taken for the next call's.
             raise
-        with self._lock:
+        with LOCK:
             if self._closed or len(self._idle) >= _MAX_IDLE_LINKS:
                 link.close()
             else:
@@ -158,7 +200,7 @@ class Transport(Generic[L]):
         if not is_write(rpc):
             yield
             return
-        with self._lock:
+        with LOCK:
             abandoned = list(self._abandoned)
         request.fence.id = number = _RANDOM.getrandbits(63) + 1
         request.fence.abandoned[:] = abandoned
@@ -166,19 +208,32 @@ class Transport(Generic[L]):
             yield
         except BaseException as error:
             if not _is_refusal(error):
-                with self._lock:
+                with LOCK:
                     self._abandoned.append(number)
             raise
-        with self._lock:
+        with LOCK:
             for told in set(abandoned).intersection(self._abandoned):
                 self._abandoned.remove(told)
 
     def _detach(self) -> Any:
         """Refuses further calls. Returns the channel to close, if there is one."""
-        with self._lock:
+        with LOCK:
             self._closed = True
             close_all(self._idle)
-            return self._channel
+            return self._take_channel()
+
+
+def is_local(address: str) -> bool:
+    """Whether a gRPC target is on this machine, where a proxy could not reach it."""
+    if address.startswith(("unix:", "unix-abstract:")):
+        return True
+    target = re.sub(r"^(dns|ipv4|ipv6):(//[^/]*/|/)?", "", address.lower()).split(",")[0]
+    host = re.sub(r"^\[(.*)\](:\w+)?$|^([^:]*):\w+$", r"\1\3", target)
+    try:
+        ip = ipaddress.ip_address(host.removeprefix("::ffff:"))
+    except ValueError:
+        return f".{host}".rstrip(".").endswith(".localhost")
+    return ip.is_loopback or ip.is_unspecified
 
 
 def close_all(links: list[L]) -> None:

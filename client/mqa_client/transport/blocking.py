@@ -23,6 +23,7 @@ from mqa_client.transport.base import (
     link_errors,
     unary_reply,
 )
+from mqa_client.transport.forks import LOCK
 from mqa_client.transport.retries import Retries
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import frame, frame_size, receive, spin_until_readable
@@ -57,7 +58,7 @@ class _Stream(Link):
     def is_open(self) -> bool:
         return not self._expired and not self._call.done()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._call.cancel()
         self._requests.put(None)
 
@@ -95,15 +96,18 @@ class _Lane(Link):
     def is_open(self) -> bool:
         return not self._readable.poll(0)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._open.discard(self)
         self._socket.close()
+
+    disown = _close
 
 
 class BlockingTransport(Transport[_Stream | _Lane]):
     _grpc = grpc
 
     def __init__(self, *settings: Any) -> None:
+        self._calls_in_flight = 0
         super().__init__(*settings)
         # A stream's threads would outlive a client that is dropped without being closed.
         finalize(self, close_all, self._idle)
@@ -111,18 +115,28 @@ class BlockingTransport(Transport[_Stream | _Lane]):
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         retries = Retries(rpc, self._retries)
         while True:
+            with LOCK:
+                self._calls_in_flight += 1
             try:
                 return self._send_once(retries.rpc, step)
             except (grpc.RpcError, Unavailable) as error:
                 if self._closed:
                     raise
                 time.sleep(retries.pause_after(error))
+            finally:
+                with LOCK:
+                    self._calls_in_flight -= 1
+
+    def close_idle_channel(self) -> bool:
+        if not super().close_idle_channel() and not self._calls_in_flight:
+            self._take_channel().close()
+        return self._channel is None
 
     def _send_once(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         with self._fenced(rpc):
             if not self._needs_link(rpc, step):
                 return unary_reply(rpc, self._unary(rpc))
-            link = self._idle_link() or self._new_link(rpc.timeout)
+            link = self._idle_link() or self._track(self._new_link(rpc.timeout))
             with self._using(link):
                 outcome = link.unpack(link.exchange(link.pack(rpc, step), rpc.timeout))
             return checked(outcome)

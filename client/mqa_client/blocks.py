@@ -1,0 +1,95 @@
+"""Exported blocks, labelled with the kind of cache that they came from."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mqa_client.errors import InvalidArgument
+from mqa_client.results import IndexCacheSpec, KVCacheSpec
+
+Spec = IndexCacheSpec | KVCacheSpec
+
+_KEEP_LABELS = {np.concatenate, np.stack, np.vstack, np.hstack, np.append, np.delete, np.copy}
+"""These return plain arrays for a subclass, though they only move its bytes."""
+
+
+class Label(NamedTuple):
+    spec: Spec
+    version: int
+
+
+class Blocks(np.ndarray[Any, Any]):
+    """A uint8 array that knows its format. Slices, copies, pickles and concatenations do too."""
+
+    _labels: tuple[Label, ...]
+    """More than one after unlike blocks are concatenated."""
+
+    def __new__(cls, array: Any, spec: Spec, block_format_version: int = 1) -> "Blocks":
+        return _labelled(array, (Label(spec, block_format_version),))
+
+    @property
+    def spec(self) -> Spec | None:
+        """The kind of cache that the bytes are for, or None if they are of several kinds."""
+        return self._labels[0].spec if len(self._labels) == 1 else None
+
+    @property
+    def block_format_version(self) -> int | None:
+        return self._labels[0].version if len(self._labels) == 1 else None
+
+    def __array_finalize__(self, source: object) -> None:
+        self._labels = getattr(source, "_labels", ())
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """The results of arithmetic and comparisons are not blocks, so they get no label."""
+        return array if array.ndim else array[()]
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        result = super().__array_function__(function, types, args, kwargs)
+        if function in _KEEP_LABELS:
+            return _labelled(result, _labels_in(*args, *kwargs.values()))
+        return result
+
+    def __reduce__(self) -> Any:
+        return _labelled, (np.asarray(self), self._labels)
+
+
+def label_of(field: str, value: object) -> Label | None:
+    """The label of an array or of a list of arrays. Bare bytes have none."""
+    labels = _labels_in(value)
+    if len(labels) > 1:
+        kinds = " and ".join(f"{spec} in block format {version}" for spec, version in labels)
+        raise InvalidArgument(f"{field} mixes {kinds}; it must be of one kind")
+    return labels[0] if labels else None
+
+
+def check_kind(field: str, found: Spec, wanted: Spec, *, any_layout: bool = False) -> None:
+    """Refuses bytes that would be misread."""
+    if _kind(found, any_layout) != _kind(wanted, any_layout):
+        raise InvalidArgument(f"{field} holds blocks of {found}; they cannot be read as {wanted}")
+
+
+def check_label(field: str, value: object, wanted: Spec) -> None:
+    if label := label_of(field, value):
+        check_kind(field, label.spec, wanted)
+
+
+def _kind(spec: Spec, any_layout: bool = False) -> tuple[object, ...]:
+    """What decides the meaning of a block's bytes. `key_scales` only guides writes."""
+    ignored = ("key_scales", "layout") if any_layout else ("key_scales",)
+    return tuple(item for item in asdict(spec).items() if item[0] not in ignored)
+
+
+def _labels_in(*values: object) -> tuple[Label, ...]:
+    arrays = (
+        x for value in values for x in (value if isinstance(value, list | tuple) else [value])
+    )
+    labels = (label for array in arrays if isinstance(array, Blocks) for label in array._labels)
+    return tuple({(_kind(label.spec), label.version): label for label in labels}.values())
+
+
+def _labelled(array: Any, labels: tuple[Label, ...]) -> Blocks:
+    """Pickles refer to this function by name."""
+    blocks = np.asarray(array).view(Blocks)
+    blocks._labels = labels
+    return blocks
