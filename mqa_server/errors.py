@@ -1,14 +1,10 @@
-"""The server's errors, and the one place where they become gRPC statuses."""
+"""The server's errors. `transport.outcomes` gives each its gRPC status."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import grpc
-from google.protobuf.message import DecodeError
-
 from mqa_client.wire import WireError
 from mqa_kernels import InvalidArgument
-from mqa_kernels.conformance.verdicts import DeviceLost, is_out_of_memory
 
 
 class LimitExceeded(Exception):
@@ -28,7 +24,7 @@ class StaleHandle(Exception):
 
 
 class Excluded(Exception):
-    """The back end that a call needs has failed its check."""
+    """The back end that a call needs has failed its self-check."""
 
 
 class Cancelled(Exception):
@@ -47,43 +43,22 @@ class Unauthenticated(Exception):
     pass
 
 
-_CODES: dict[type[Exception], grpc.StatusCode] = {
-    InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
-    DecodeError: grpc.StatusCode.INVALID_ARGUMENT,
-    WireError: grpc.StatusCode.INVALID_ARGUMENT,
-    LimitExceeded: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    NoSuchCache: grpc.StatusCode.NOT_FOUND,
-    CacheExists: grpc.StatusCode.ALREADY_EXISTS,
-    StaleHandle: grpc.StatusCode.FAILED_PRECONDITION,
-    # Not FAILED_PRECONDITION, which tells a client that its cache is lost.
-    Excluded: grpc.StatusCode.UNIMPLEMENTED,
-    Cancelled: grpc.StatusCode.CANCELLED,
-    Expired: grpc.StatusCode.DEADLINE_EXCEEDED,
-    Stopping: grpc.StatusCode.UNAVAILABLE,
-    DeviceLost: grpc.StatusCode.UNAVAILABLE,
-    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
-}
-
-
-def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
-    code, message = (
-        next((c for kind, c in _CODES.items() if isinstance(error, kind)), None),
-        str(error),
-    )
-    if code is None and is_out_of_memory(error):
-        code, message = grpc.StatusCode.RESOURCE_EXHAUSTED, f"the server ran out of memory: {error}"
-    # The message travels in a header, and gRPC drops a call whose headers pass 8 KiB.
-    message = message.encode(errors="replace")[:2000].decode(errors="ignore")
-    return code or grpc.StatusCode.INTERNAL, message
-
-
 @contextmanager
 def naming(setting: str, value: object) -> Iterator[None]:
-    """The system's errors do not say which setting caused them."""
+    """Adds the setting to an error of the system, which does not say what caused it."""
     try:
         yield
     except OSError as error:
         raise OSError(f"{setting} is {value}: {error.strerror or error}") from error
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    """Says where a bad value stands: in which file, or in which entry of a list."""
+    try:
+        yield
+    except (InvalidArgument, WireError) as error:
+        raise InvalidArgument(f"{place}: {error}") from None
 
 
 def check_limit(what: str, value: int, limit_name: str, limit: int) -> None:

@@ -3,6 +3,7 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -11,42 +12,40 @@ import grpc
 import prometheus_client
 import torch
 
-from mqa_client.wire import service_pb2 as pb
-from mqa_kernels import MAX_CONTEXT, MAX_K, MAX_SPLIT_KV, Device
-from mqa_server.access import TokenCheck, tls_credentials
-from mqa_server.config import (
-    Config,
-    default_cache_bytes,
-    default_decode_kernel,
-    default_state_dir,
-    find_device,
-    memory_in_use,
-    total_memory,
-    triton_version,
-)
-from mqa_server.config_file import declared_caches
-from mqa_server.crash_record import CrashRecord
-from mqa_server.dispatch import Dispatcher
+from mqa_kernels import Device
+from mqa_server.caches.limits import Limits
+from mqa_server.caches.registry import Registry
+from mqa_server.config import settings
+from mqa_server.config.cache_file import declared_caches
+from mqa_server.config.settings import Config
+from mqa_server.config.tuning import TuningTable
+from mqa_server.engine.backends import Backends
+from mqa_server.engine.crash_record import CrashRecord
+from mqa_server.engine.engine import Engine
+from mqa_server.engine.job import Caller, Stopwatch
+from mqa_server.engine.queue import DeviceQueue
+from mqa_server.engine.watchdog import watchdog
 from mqa_server.errors import naming
-from mqa_server.health import Health
-from mqa_server.lanes import Lanes
-from mqa_server.metrics import Metrics
-from mqa_server.operations.common import Host
-from mqa_server.outcomes import Outcomes
-from mqa_server.registry import Registry
-from mqa_server.service import Service
-from mqa_server.streams import Streams
-from mqa_server.trust import Trust
-from mqa_server.tuning import TuningTable
+from mqa_server.operations.call import Resources
+from mqa_server.operations.families import FAMILIES
+from mqa_server.operations.lifecycle import create_cache
+from mqa_server.operations.pipeline import Pipeline
+from mqa_server.telemetry.health import Health
+from mqa_server.telemetry.metrics import Metrics
+from mqa_server.transport.access import TokenCheck, tls_credentials
+from mqa_server.transport.calls import Calls
+from mqa_server.transport.lanes import Lanes
+from mqa_server.transport.outcomes import Outcomes
+from mqa_server.transport.service import Service
+from mqa_server.transport.streams import Streams
 from mqa_server.version import VERSION
-from mqa_server.worker import Caller, Stopwatch, Worker
 
 log = logging.getLogger(__name__)
 
 _SPARE_THREADS = 8
 """Beyond those that may wait for the device: for probes, and for refusing what does not fit."""
-_LAST_PIECE_SECONDS = 5
-"""After a drain, for a call whose caller is gone to reach the end of its piece of work."""
+_LAST_CHUNK_SECONDS = 5
+"""After a drain, for a call whose caller is gone to reach the end of its chunk of work."""
 
 
 class Server:
@@ -61,21 +60,25 @@ class Server:
         declared = declared_caches(Path(config.config_file)) if config.config_file else ()
         credentials = tls_credentials(config)
         server = _grpc_server(config, outcomes)
-        self.device = find_device(config.device)
-        self._worker = worker = Worker(config.max_queue, config.max_queue_bytes)
+        self.device = settings.find_device(config.device)
+        self._queue = queue = DeviceQueue(config.max_queue, config.max_queue_bytes)
 
         name = f"[{config.host}]" if ":" in config.host else config.host
         with ExitStack() as running:
             with naming("state_dir", config.state_dir):
                 record = _crash_record(config, self.device)
             running.callback(record.close)
-            host = _host(config, self.device, metrics, record)
-            dispatcher = Dispatcher(host, worker, metrics, record, graphs=config.graphs)
-            streams = Streams(dispatcher, outcomes, config.max_streams)
-            health = Health(worker, config.hang_seconds)
-            running.callback(health.close)
+            resources = _resources(config, self.device, metrics, record)
+            engine = Engine(
+                self.device, queue, resources.registry, resources.backends, record, metrics
+            )
+            calls = Calls(Pipeline(resources, engine, metrics), metrics)
+            streams = Streams(calls, outcomes, config.max_streams)
+            health = Health(lambda: queue.failure)
+            on_failure = health.servicer.enter_graceful_shutdown
+            running.enter_context(watchdog(queue, config.hang_seconds, on_failure))
             health.add_to(server)
-            _bind_gauges(metrics, host, worker, streams, health)
+            _bind_gauges(metrics, resources, queue, streams, health)
             with naming("metrics_port", config.metrics_port):
                 exporter, _ = prometheus_client.start_http_server(config.metrics_port, config.host)
             exporter.set_app(health.with_probes(prometheus_client.make_wsgi_app(collectors)))
@@ -85,16 +88,16 @@ class Server:
             log.info("warming up", extra={"metrics_url": self.metrics_url})
 
             running.callback(self._stop_work, streams)
-            dispatcher.check_graphs()
+            if config.graphs and self.device.arch != "cpu":
+                engine.start_graphs()
             lanes = None
             if config.lane_dir is not None:
                 with naming("lane_dir", config.lane_dir):
-                    lanes = Lanes(Path(config.lane_dir), streams, host.limits)
+                    lanes = Lanes(Path(config.lane_dir), streams, resources.limits)
                 running.callback(lanes.stop)
-            service = Service(host, dispatcher, streams, lanes, outcomes)
-            service.add_to(server)
-            for request in declared:
-                service.create_cache(request, Caller(Stopwatch(), lambda: None))
+            Service(calls, streams, lanes, outcomes).add_to(server)
+            for cache in declared:
+                create_cache(calls.pipeline, cache, Caller(Stopwatch()))
 
             self.address = f"{name}:{_listen(server, f'{name}:{config.port}', credentials)}"
             running.callback(self._drain, server, health, streams, config.drain_seconds)
@@ -106,7 +109,7 @@ class Server:
     @property
     def failure(self) -> str | None:
         """Why the device takes no more work, if it does not. The process must then restart."""
-        return self._worker.failure
+        return self._queue.failure
 
     def stop(self) -> None:
         """Refuses new calls, gives those under way `drain_seconds`, and closes the ports."""
@@ -120,9 +123,9 @@ class Server:
         stopped.wait()
 
     def _stop_work(self, streams: Streams) -> None:
-        self._worker.stop(_LAST_PIECE_SECONDS)
+        self._queue.stop(_LAST_CHUNK_SECONDS)
         if not self.failure:  # Python aborts if it exits while a lane's thread is inside PyTorch.
-            streams.wait_until_closed(_LAST_PIECE_SECONDS)
+            streams.wait_until_closed(_LAST_CHUNK_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -161,49 +164,42 @@ def _listen(server: grpc.Server, address: str, credentials: grpc.ServerCredentia
 
 
 def _bind_gauges(
-    metrics: Metrics, host: Host, worker: Worker, streams: Streams, health: Health
+    metrics: Metrics, resources: Resources, queue: DeviceQueue, streams: Streams, health: Health
 ) -> None:
     metrics.ready.set_function(lambda: health.is_ready)
     metrics.device_healthy.set_function(lambda: health.is_alive)
-    metrics.device_busy_seconds.set_function(lambda: worker.busy_seconds)
-    metrics.device_memory_bytes.set_function(partial(memory_in_use, host.device))
-    metrics.device_memory_limit_bytes.set(total_memory(host.device))
-    metrics.queue_depth.set_function(lambda: worker.queue_depth)
+    metrics.device_busy_seconds.set_function(lambda: queue.busy_seconds)
+    metrics.device_memory_bytes.set_function(partial(settings.memory_in_use, resources.device))
+    metrics.device_memory_limit_bytes.set(settings.total_memory(resources.device))
+    metrics.queue_depth.set_function(lambda: queue.depth)
     metrics.streams.set_function(lambda: len(streams))
-    metrics.cache_limit_bytes.set(host.limits.max_cache_bytes)
-    for kind in ("index", "kv"):
-        metrics.cache_bytes.labels(kind).set_function(partial(host.registry.used_bytes, kind))
+    metrics.cache_limit_bytes.set(resources.limits.max_cache_bytes)
+    for kind in FAMILIES:
+        metrics.cache_bytes.labels(kind).set_function(partial(resources.registry.used_bytes, kind))
 
 
 def _crash_record(config: Config, device: Device) -> CrashRecord:
-    folder = Path(config.state_dir) if config.state_dir else default_state_dir(device)
-    versions = f"mqa-server {VERSION}, torch {torch.__version__}, Triton {triton_version(device)}"
+    folder = Path(config.state_dir) if config.state_dir else settings.default_state_dir(device)
+    triton = settings.triton_version(device)
+    versions = f"mqa-server {VERSION}, torch {torch.__version__}, Triton {triton}"
     return CrashRecord(folder, f"{device.name}, {versions}")
 
 
-def _host(config: Config, device: Device, metrics: Metrics, record: CrashRecord) -> Host:
-    cache_bytes = config.max_cache_bytes
-    limits = pb.Limits(
-        max_request_bytes=config.max_request_bytes,
-        max_reply_bytes=config.max_reply_bytes,
-        max_rows=config.max_rows,
-        max_cache_bytes=default_cache_bytes(device) if cache_bytes is None else cache_bytes,
-        max_caches=config.max_caches,
-        max_scratch_bytes=config.max_scratch_bytes,
-        max_queue=config.max_queue,
-        max_queue_bytes=config.max_queue_bytes,
-        max_split_kv=MAX_SPLIT_KV,
-        max_k=MAX_K,
-        max_context=MAX_CONTEXT,
-        max_streams=config.max_streams,
-        lane_bytes=0 if config.lane_dir is None else config.lane_bytes,
+def _resources(config: Config, device: Device, metrics: Metrics, record: CrashRecord) -> Resources:
+    given = {f.name: getattr(config, f.name) for f in fields(Limits) if hasattr(config, f.name)}
+    if config.max_cache_bytes is None:
+        given["max_cache_bytes"] = settings.default_cache_bytes(device)
+    if config.lane_dir is None:
+        given["lane_bytes"] = 0
+    limits = Limits(**given)
+    table = config.tuning_table
+    return Resources(
+        device=device,
+        registry=Registry(device, limits),
+        limits=limits,
+        backends=Backends(
+            device, None if config.backend == "auto" else config.backend, metrics, record
+        ),
+        tuning=TuningTable.load(Path(table), device) if table else TuningTable(),
+        decode_kernel=config.decode_kernel or settings.default_decode_kernel(),
     )
-    registry = Registry(device, limits.max_cache_bytes, limits.max_caches)
-    tuning = (
-        TuningTable.load(Path(config.tuning_table), device)
-        if config.tuning_table
-        else TuningTable()
-    )
-    trust = Trust(device, None if config.backend == "auto" else config.backend, metrics, record)
-    decode_kernel = config.decode_kernel or default_decode_kernel()
-    return Host(device, registry, limits, decode_kernel, tuning, trust)

@@ -20,9 +20,9 @@ from mqa_kernels.indexer.top_k import top_k
 from mqa_kernels.indexer.top_k_plan import MAX_K, Selection
 from mqa_kernels.indexer.write import quantize_queries, write_index_keys
 from mqa_kernels.launch import compile_count
-from mqa_kernels.rows import MAX_CONTEXT, Rows
-from mqa_kernels.schedule import MAX_SPLIT_KV, Schedule
-from mqa_kernels.slots import Slots
+from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
+from mqa_kernels.planning.schedule import MAX_SPLIT_KV, Schedule
+from mqa_kernels.planning.slots import Slots
 
 __all__ = [
     "MAX_CONTEXT",

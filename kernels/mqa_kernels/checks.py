@@ -12,6 +12,8 @@ from mqa_kernels.errors import InvalidArgument
 
 Indices: TypeAlias = npt.NDArray[np.int64]
 IndexLike: TypeAlias = npt.ArrayLike | torch.Tensor
+Scalar: TypeAlias = float | torch.Tensor
+"""A tensor holds one float32 on the device. A captured graph reads it anew at each replay."""
 Shape: TypeAlias = Sequence[int | str]
 """An integer fixes a dimension's size. A string names a dimension of any size."""
 
@@ -37,10 +39,39 @@ def check_float(name: str, value: object, *, allow_zero: bool = False) -> None:
     raise InvalidArgument(f"{name} is {value!r}; it must be {allowed} 1e-30 to 1e30")
 
 
+def check_scalar(name: str, value: Scalar, *, allow_zero: bool = False) -> None:
+    """A tensor's value is not read. It may be one element expanded to any shape."""
+    if not isinstance(value, torch.Tensor):
+        check_float(name, value, allow_zero=allow_zero)
+    elif (
+        value.dtype != torch.float32
+        or not value.numel()
+        or (
+            value.numel() > 1
+            and any(
+                stride and size > 1
+                for size, stride in zip(value.shape, value.stride(), strict=True)
+            )
+        )
+    ):
+        raise InvalidArgument(
+            f"{name} is {value.dtype} {list(value.shape)}; it must hold one float32"
+        )
+
+
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         allowed = ", ".join(map(repr, choices))
-        raise InvalidArgument(f"{name} is {value!r}; it must be one of {allowed}")
+        raise InvalidArgument(
+            f"{name} is {value!r}; it must be one of {allowed}{case_hint(value, choices)}"
+        )
+
+
+def case_hint(word: object, choices: Collection[object]) -> str:
+    near = (
+        x for x in choices if isinstance(x, str) and x != word and x.lower() == str(word).lower()
+    )
+    return " (letter case matters)" if any(near) else ""
 
 
 def check_shape(name: str, actual: Sequence[int], expected: Shape) -> None:
@@ -59,9 +90,14 @@ def check_tensor(
     check_choice(f"the dtype of {name}", tensor.dtype, dtypes)
 
 
-def check_same_device(device: torch.device, **tensors: torch.Tensor | None) -> None:
+def scalar_value(scalar: Scalar) -> Scalar:
+    """For arithmetic in PyTorch: a tensor loses its dimensions."""
+    return scalar.as_strided((), ()) if isinstance(scalar, torch.Tensor) else scalar
+
+
+def check_same_device(device: torch.device, **tensors: Scalar | None) -> None:
     for name, tensor in tensors.items():
-        if tensor is not None and tensor.device != device:
+        if isinstance(tensor, torch.Tensor) and tensor.device != device:
             raise InvalidArgument(f"{name} is on {tensor.device}; it must be on {device}")
 
 

@@ -13,7 +13,7 @@ import mqa_kernels as kernels
 from mqa_client import Client, MqaError
 from mqa_client.results import IndexFormat, KernelResult
 from mqa_server.cli.common import DeviceOption, exit_on
-from mqa_server.config import Config
+from mqa_server.config.settings import Config
 from mqa_server.server import Server
 
 LENS = [4096, 3000, 700, 1]

@@ -13,7 +13,7 @@ from mqa_kernels import Device, InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_kernels.conformance.selftest import REPLAY, Outcome, cases
 from mqa_server.cli.common import DeviceOption, check_output, exit_on, interrupt_on_sigterm
-from mqa_server.config import Config, find_device, unseen_gpu
+from mqa_server.config.settings import Config, find_device, unseen_gpu
 from mqa_server.report import Report, Result
 from mqa_server.selftest_runner import Runner
 

@@ -16,10 +16,10 @@ import typer
 from mqa_client.wire import WireError
 from mqa_kernels import InvalidArgument
 from mqa_server.cli.common import DeviceOption, exit_on, interrupt_on_sigterm
-from mqa_server.config import Config
+from mqa_server.config.settings import Config
 from mqa_server.errors import Excluded, LimitExceeded, naming
-from mqa_server.logs import LogFormat, LogLevel, log_to_stderr
 from mqa_server.server import Server
+from mqa_server.telemetry.logs import LogFormat, LogLevel, log_to_stderr
 
 log = logging.getLogger(__name__)
 

@@ -19,11 +19,11 @@ from mqa_kernels.checks import check_int
 from mqa_server.cli import common, workload
 from mqa_server.cli.common import AddressOption, check_output, exit_on
 from mqa_server.cli.workload import Shape, Workload
-from mqa_server.tuning import SCHEDULES, Key, TuningTable, bucket
+from mqa_server.config.tuning import Key, TuningTable, bucket
+from mqa_server.operations.families import KERNELS
 
 SPLITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-ATTENTION_TOLERANCE = 1e-2
-ANSWERS = {"logits": "logits", "select": "indices", "attend": "output"}
+ANSWERS = {name: operation.answer for name, (_, operation) in KERNELS.items()}
 
 
 class Disagreement(Exception):
@@ -99,13 +99,12 @@ def tune(
 
 def _key(shape: Shape) -> Key:
     sizes = bucket(shape.rows), bucket(shape.longest)
-    return Key(shape.operation, shape.cache_layout, shape.heads, *sizes)
+    return Key(shape.operation, shape.spec, shape.heads, *sizes)
 
 
 def _choices(operation: str, splits: list[int]) -> list[dict[str, Any]]:
     """The default comes first. It is named, so that a table on the server has no say."""
-    default = "legacy" if operation == "logits" else "balanced"
-    schedules = [{"schedule": name} for name in dict.fromkeys((default, *SCHEDULES[operation]))]
+    schedules = [{"schedule": name} for name in KERNELS[operation][1].schedules]
     return [*schedules, *({"split_kv": split} for split in sorted(set(splits)))]
 
 
@@ -126,7 +125,7 @@ def _sweep(
         except ResourceExhausted:
             if not trials:
                 raise
-            continue  # Many pieces can need more working memory than the server allows.
+            continue  # Many splits can need more working memory than the server allows.
         answer = getattr(result, ANSWERS[shape.operation])
         if not trials:
             expected = answer
@@ -142,12 +141,12 @@ def _sweep(
 
 
 def differing_rows(operation: str, actual: Array, expected: Array) -> Array:
-    """The indexer must agree bit for bit, and attention in each row's relative error."""
-    if operation != "attend":
+    """An operation without a tolerance must agree bit for bit."""
+    if not (tolerance := KERNELS[operation][1].tolerance):
         return np.flatnonzero((actual.view(np.int32) != expected.view(np.int32)).any(axis=1))
     actual, expected = (x.astype(np.float64).reshape(len(x), -1) for x in (actual, expected))
     error, size = np.linalg.norm(actual - expected, axis=1), np.linalg.norm(expected, axis=1)
-    return np.flatnonzero(~(error <= ATTENTION_TOLERANCE * size))  # NaN differs too.
+    return np.flatnonzero(~(error <= tolerance * size))  # NaN differs too.
 
 
 def _describe(choice: dict[str, Any]) -> str:

@@ -13,9 +13,12 @@ import typer
 
 from mqa_client import Client, Limits, NotFound
 from mqa_client.wire.tensors import Array
-from mqa_kernels import MAX_K, IndexLayout, InvalidArgument, KVLayout
+from mqa_kernels import MAX_K, InvalidArgument
 from mqa_kernels.checks import check_choice, check_int
-from mqa_server.tuning import SCHEDULES, parse_layout
+from mqa_server.caches.spec import Spec
+from mqa_server.engine.staging import numpy_dtype
+from mqa_server.operations.families import KERNELS
+from mqa_server.operations.family import CallShape
 
 PATHS = ("unary", "stream", "lane")
 DISTINCT_BYTES = 32 << 20
@@ -45,35 +48,37 @@ class Shape:
     """Whether each call first writes its rows' own keys."""
 
     def __post_init__(self) -> None:
-        check_choice("operation", self.operation, SCHEDULES)
+        check_choice("operation", self.operation, KERNELS)
         for name in ("heads", "next_n", "batch", "layers"):
             check_int(name, getattr(self, name), 1, 2**20)
         check_int("context", self.context, self.next_n, 2**31 - 1)
         check_int("k", self.k, 1, MAX_K)
         if self.window is not None:
             check_int("window", self.window, 1, 2**31 - 1)
-        if self.operation != "attend" and (self.window or self.token_scales):
-            raise InvalidArgument(f"window and token_scales are for attend, not {self.operation}")
-        parse_layout(self.operation, self.cache_options)
+        for name in ("window", "token_scales"):
+            if getattr(self, name) and name not in _names(self.operation):
+                users = " and ".join(other for other in KERNELS if name in _names(other))
+                raise InvalidArgument(f"{name} is for {users}, not {self.operation}")
+        _ = self.spec
+
+    @cached_property
+    def spec(self) -> Spec:
+        family, _ = KERNELS[self.operation]
+        return family.spec(**{**family.usual_spec, **self._given(family.spec)})
 
     @property
     def cache_options(self) -> dict[str, Any]:
-        """Arguments for `create_index_cache` or `create_kv_cache`."""
-        usual: dict[str, Any] = {"format": self.format or "fp8_e4m3fn"}
-        head_dim, block_size = 128, 64
-        if self.operation == "attend":
-            dtype = self.format or "bfloat16"
-            usual = {"dtype": dtype, "kv_heads": self.kv_heads, "token_scales": self.token_scales}
-            head_dim, block_size = 64, 128 if dtype.startswith("fp8") else 64
-        return usual | {
-            "layout": self.layout,
-            "head_dim": head_dim if self.head_dim is None else self.head_dim,
-            "block_size": block_size if self.block_size is None else self.block_size,
-        }
+        """Arguments for the client's function that creates such a cache."""
+        return self.spec.byte_format
 
-    @cached_property
-    def cache_layout(self) -> IndexLayout | KVLayout:
-        return parse_layout(self.operation, self.cache_options)
+    @property
+    def call_options(self) -> dict[str, Any]:
+        return self._given(KERNELS[self.operation][1])
+
+    def _given(self, kind: Any) -> dict[str, Any]:
+        """Our values for the fields of a dataclass."""
+        ours = vars(self) | {"dtype": self.format}
+        return {f.name: ours[f.name] for f in fields(kind) if ours.get(f.name) is not None}
 
     @property
     def rows(self) -> int:
@@ -85,7 +90,13 @@ class Shape:
 
     @property
     def num_blocks(self) -> int:
-        return self.batch * -(-self.context // self.cache_layout.block_size)
+        return self.batch * -(-self.context // int(self.spec.block_layout.block_size))
+
+
+def _names(operation: str) -> set[str]:
+    """The options of an operation, and of its kind of cache."""
+    family, kind = KERNELS[operation]
+    return {field.name for field in (*fields(family.spec), *fields(kind))}
 
 
 @dataclass(frozen=True)
@@ -99,7 +110,7 @@ class Workload:
 
     def on(self, client: Client) -> "Workload":
         """The same calls on the same cache, through another client."""
-        find = client.kv_cache if self.shape.operation == "attend" else client.index_cache
+        find = getattr(client, f"{self.shape.spec.kind}_cache")
         return replace(self, cache=find(self.cache.info.name))
 
     def call(self, layer: int = 0, **options: Any) -> Any:
@@ -129,7 +140,7 @@ def temporary_workload(client: Client, shape: Shape, seed: int = 0) -> Iterator[
     limits, random = client.info().limits, np.random.default_rng(seed)
     check_int("batch × next_n", shape.rows, 1, limits.max_rows)
     name = f"workload-{uuid.uuid4().hex}"
-    create = client.create_kv_cache if shape.operation == "attend" else client.create_index_cache
+    create = getattr(client, f"create_{shape.spec.kind}_cache")
     try:
         cache = create(
             name, layers=shape.layers, num_blocks=shape.num_blocks, **shape.cache_options
@@ -142,24 +153,21 @@ def temporary_workload(client: Client, shape: Shape, seed: int = 0) -> Iterator[
             client.delete_cache(name)
 
 
-def _normal(random: np.random.Generator, *size: int) -> Array:
-    return random.standard_normal(size, np.float32).astype(ml_dtypes.bfloat16)
+def _normal(random: np.random.Generator, *size: int, dtype: Any = ml_dtypes.bfloat16) -> Array:
+    return random.standard_normal(size, np.float32).astype(dtype)
 
 
 def _tokens(shape: Shape, count: int, random: np.random.Generator) -> dict[str, Array]:
-    head_dim = shape.cache_layout.head_dim
-    if shape.operation != "attend":
-        return {"keys": _normal(random, count, head_dim)}
-    return {name: _normal(random, count, shape.kv_heads, head_dim) for name in ("keys", "values")}
+    return {name: _normal(random, count, *size) for name, size in shape.spec.token_shapes.items()}
 
 
 def _fill(cache: Any, shape: Shape, limits: Limits, random: np.random.Generator) -> None:
-    block_size = shape.cache_layout.block_size
+    block_size = shape.spec.block_layout.block_size
     token_bytes = sum(array.nbytes for array in _tokens(shape, 1, random).values())
     blocks = min(shape.num_blocks, max(1, DISTINCT_BYTES // (token_bytes * block_size)))
-    piece = max(1, min(limits.max_rows, limits.max_request_bytes // (2 * token_bytes)))
-    for first in range(0, blocks * block_size, piece):
-        slots = np.arange(first, min(first + piece, blocks * block_size))
+    chunk = max(1, min(limits.max_rows, limits.max_request_bytes // (2 * token_bytes)))
+    for first in range(0, blocks * block_size, chunk):
+        slots = np.arange(first, min(first + chunk, blocks * block_size))
         tokens = _tokens(shape, len(slots), random)
         for layer in range(shape.layers):
             cache.write(layer=layer, slots=slots, **tokens)
@@ -174,7 +182,7 @@ def _batch(shape: Shape, random: np.random.Generator) -> dict[str, Array]:
     tables = random.permuted(blocks, axis=1)
     batch = {"block_tables": tables, "context_lens": np.full(shape.batch, shape.context, np.int32)}
     if shape.append:
-        block_size = shape.cache_layout.block_size
+        block_size = shape.spec.block_layout.block_size
         block, place = np.divmod(np.arange(shape.context - shape.next_n, shape.context), block_size)
         batch["slots"] = (tables[:, block].astype(np.int64) * block_size + place).ravel()
     return batch
@@ -182,11 +190,10 @@ def _batch(shape: Shape, random: np.random.Generator) -> dict[str, Array]:
 
 def _arguments(shape: Shape, random: np.random.Generator) -> dict[str, Any]:
     arguments: dict[str, Any] = _tokens(shape, shape.rows, random) if shape.append else {}
-    arguments["q"] = _normal(random, shape.rows, shape.heads, shape.cache_layout.head_dim)
-    if shape.operation == "attend":
-        return arguments | {"window": shape.window}
-    arguments["weights"] = random.standard_normal((shape.rows, shape.heads), np.float32)
-    return arguments | ({"k": shape.k} if shape.operation == "select" else {})
+    family, _ = KERNELS[shape.operation]
+    for name, row in family.row_types(shape.spec, CallShape(heads=shape.heads)).items():
+        arguments[name] = _normal(random, shape.rows, *row.shape[1:], dtype=numpy_dtype(row.dtype))
+    return arguments | shape.call_options
 
 
 def _option(help: str, *flags: str) -> Any:

@@ -1,1 +1,1 @@
-"""Each operation checks a request in full, on the host, and returns what the device must do."""
+"""Each operation checks a call in full, on the host, and returns a job for the device."""

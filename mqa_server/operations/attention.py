@@ -1,105 +1,195 @@
-"""Attend."""
+"""The attention family: KV caches and Attend."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Literal, get_args
 
 import numpy as np
 import torch
 
 import mqa_kernels
-from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.enums import decode_enum, encode_enum
-from mqa_client.wire.tensors import Array
-from mqa_kernels import AttentionPlan, InvalidArgument, KVCache, Scoring
+from mqa_kernels import AttentionKernel, InvalidArgument, KVCache, KVLayout, Scoring
 from mqa_kernels.attention.attend import check_attention_queries, output_dtype
-from mqa_kernels.attention.plan import suits_paged_decode
-from mqa_kernels.conformance import AttentionVariant
-from mqa_server.fields import optional_field
-from mqa_server.operations.common import Host, KernelCall, execution_message
-from mqa_server.operations.prepared import Prepared, Step, Tensors
-from mqa_server.operations.writes import with_append
+from mqa_kernels.attention.plan import MAX_GROUP, suits_paged_decode
+from mqa_kernels.attention.write import check_descales, check_kv
+from mqa_kernels.checks import check_choice, check_int
+from mqa_kernels.conformance import AttentionVariant, WriteVariant
+from mqa_kernels.conformance.variants import Placement
+from mqa_kernels.formats.floats import dtype_named
+from mqa_kernels.formats.kv_layout import KVOrder, default_block_size
+from mqa_server.caches.spec import Spec
+from mqa_server.engine.job import Inputs, Job
+from mqa_server.engine.staging import Bytes, TensorType
+from mqa_server.operations.call import Call, Operation, Resources, scalars_bytes, scalars_type
+from mqa_server.operations.family import CallShape, Family, FloatName, FP8Name, KernelOperation
+from mqa_server.operations.kernel_call import KernelCall
 
-PER_HEAD = ("sinks", "alibi_slopes")
+KVDtype = Literal["bfloat16", "float16", FP8Name]
+
+_PER_HEAD = ("sinks", "alibi_slopes")
 
 
-def attend(host: Host, request: pb.AttendRequest, step: Step) -> Prepared:
-    call = KernelCall(host, request, step)
-    cache, q = call.source.cache, call.tensors["q"]
-    if not isinstance(cache, KVCache):
-        raise InvalidArgument("cache is an index cache; it must be a KV cache")
-    lse_bytes = request.return_lse * 4 * len(q) * call.heads
-    reply_bytes = host.check_reply(q.numel() * output_dtype(q).itemsize + lse_bytes)
+@dataclass(frozen=True, kw_only=True)
+class KVSpec(Spec):
+    kind = "kv"
+    noun = "a KV cache"
 
-    kernel = decode_enum("kernel", pb.AttentionKernel, request.kernel)
-    if kernel is None:
-        is_paged = host.decode_kernel != "unified" and suits_paged_decode(
-            call.rows, call.heads, cache.layout
+    dtype: KVDtype = "bfloat16"
+    layout: KVOrder = "plain"
+    kv_heads: int
+    head_dim: int
+    block_size: int | None = None
+    token_scales: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "block_size", self.block_layout.block_size)
+
+    @cached_property
+    def block_layout(self) -> KVLayout:
+        check_choice("dtype", self.dtype, get_args(KVDtype))
+        dtype = dtype_named(self.dtype)
+        return KVLayout(
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            block_size=default_block_size(dtype) if self.block_size is None else self.block_size,
+            dtype=dtype,
+            order=self.layout,
+            token_scales=self.token_scales,
         )
-        kernel = host.decode_kernel if is_paged else "unified"
-    window = optional_field(request, "window")
-    variant = AttentionVariant(
-        layout=cache.layout,
-        placement=call.source.placement,
-        heads=call.heads,
-        kernel=kernel,
-        q=q.dtype,
-        sinks=_dtype(call.tensors.get("sinks")),
-        alibi_slopes=_dtype(call.tensors.get("alibi_slopes")),
-        softcap=bool(request.softcap),
+
+    @property
+    def token_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(("keys", "values"), (self.kv_heads, self.head_dim))
+
+    def wrap(self, blocks: torch.Tensor) -> KVCache:
+        return KVCache.from_blocks(self.block_layout, blocks)
+
+
+@dataclass(frozen=True)
+class Attend(KernelOperation):
+    answer = "output"
+    tolerance = 1e-2
+    schedules = ("balanced",)
+
+    kernel: AttentionKernel | None = None
+    window: int | None = None
+    return_lse: bool = False
+
+    @classmethod
+    def to_warm(cls) -> Iterable[Operation]:
+        return [cls(kernel) for kernel in get_args(AttentionKernel)]
+
+    def prepare(self, call: Call, server: Resources) -> Job:
+        checked = KernelCall(call, FAMILY, server)
+        q, heads, layout = checked.q, checked.heads, checked.cache.layout
+        size = q.numel() * output_dtype(q).itemsize + self.return_lse * 4 * len(q) * heads
+        server.limits.check_reply(size)
+        kernel = self.kernel or server.decode_kernel
+        if self.kernel is None and kernel != "unified":
+            kernel = kernel if suits_paged_decode(checked.rows, heads, layout) else "unified"
+        sinks, slopes = (call.meta(name) if name in call.tensors else None for name in _PER_HEAD)
+        variant = AttentionVariant(
+            layout=layout,
+            placement=checked.placement,
+            heads=heads,
+            kernel=kernel,
+            q=q.dtype,
+            sinks=None if sinks is None else sinks.dtype,
+            alibi_slopes=None if slopes is None else slopes.dtype,
+            softcap="softcap" in call.scalars,
+        )
+        plan = checked.plan(mqa_kernels.plan_attention, variant, window=self.window, kernel=kernel)
+        server.limits.check_scratch(plan.scratch_bytes)
+        check_attention_queries(q, plan, Scoring(sinks=sinks, alibi_slopes=slopes))
+        return checked.job(
+            plan,
+            partial(self.run, variant.softcap),
+            size,
+            lambda results: results | {"kernel": kernel},
+            layer_types={"scoring": scalars_type(3)},
+            layer_data=partial(_scoring_data, layout),
+        )
+
+    def run(self, has_softcap: bool, inputs: Inputs) -> dict[str, torch.Tensor]:
+        cache, plan, _, tensors, pause = inputs
+        score_scale, v_descale, softcap = tensors["scoring"][:, 0]
+        scoring = Scoring(
+            softmax_scale=1.0,
+            q_descale=score_scale,
+            v_descale=v_descale,
+            softcap=softcap if has_softcap else 0.0,
+            sinks=tensors.get("sinks"),
+            alibi_slopes=tensors.get("alibi_slopes"),
+        )
+        output, lse = mqa_kernels.attend(tensors["q"], cache, plan, scoring, between_runs=pause)
+        return {"output": output, "lse": lse} if self.return_lse else {"output": output}
+
+
+def _scoring_data(layout: KVLayout, call: Call) -> dict[str, Bytes]:
+    scoring = Scoring(**call.scalars)  # type: ignore[arg-type]
+    scoring.check(heads=0)
+    scalars = call.scalars.get("v_descale", 1.0), call.scalars.get("softcap", 0.0)
+    data = {"scoring": scalars_bytes(float(scoring.score_scale(layout.head_dim)), *scalars)}
+    for name in filter(call.tensors.__contains__, _PER_HEAD):
+        # A copy is checked and sent, because in a lane the client can still change the original.
+        values = call.tensors[name].array().copy()
+        data[name] = values.tobytes()
+        # One bad entry would spoil its head in every row. A sink of -inf is no sink.
+        if not (good := np.isfinite(values) | (name == "sinks") & (values < 0)).all():
+            head = good.argmin()
+            raise InvalidArgument(f"{name}[{head}] is {values[head]}; it must be finite")
+    return data
+
+
+def _prepare_write(
+    call: Call, spec: KVSpec, placement: Placement, tokens: int, server: Resources
+) -> Job:
+    keys, values, layout = call.meta("keys"), call.meta("values"), spec.block_layout
+    check_kv(layout, keys, values, tokens)
+    variant = WriteVariant(layout=layout, placement=placement, keys=keys.dtype, values=values.dtype)
+    backend, self_checks = server.backends.choose(variant, call.execution.backend)
+
+    def descale_data(call: Call) -> dict[str, Bytes]:
+        descales = [call.scalars.get(name, 1.0) for name in ("k_descale", "v_descale")]
+        check_descales(layout, *descales)
+        return {"descales": scalars_bytes(*descales)}
+
+    def run(inputs: Inputs) -> None:
+        cache, _, slots, new, _ = inputs
+        k, v = new["descales"][:, 0] if layout.fp8 else (1.0, 1.0)
+        mqa_kernels.write_kv(
+            cache, new["keys"], new["values"], slots, k_descale=k, v_descale=v, backend=backend
+        )
+
+    types = {name: call.tensors[name].type for name in spec.token_shapes}
+    return Job(
+        description=f"{backend} on {variant}",
+        run=run,
+        tensors=types | {"descales": scalars_type(2)},
+        layer_data=descale_data,
+        self_checks=self_checks,
     )
-    plan = call.plan(
-        "attend", partial(mqa_kernels.plan_attention, cache), variant, window=window, kernel=kernel
-    )
-    host.check_scratch(plan.scratch_bytes)
-    scoring = Scoring(
-        softmax_scale=optional_field(request, "softmax_scale"),
-        softcap=request.softcap,
-        q_descale=optional_field(request, "q_descale", 1.0),
-        k_descale=optional_field(request, "k_descale", 1.0),
-        v_descale=optional_field(request, "v_descale", 1.0),
-    )
-    check_attention_queries(q, plan, _with_per_head(scoring, call.tensors))
-
-    kernel = encode_enum("kernel", pb.AttentionKernel, plan.kernel)
-    prepared = call.prepared(
-        plan=plan,
-        run=partial(_run, scoring, request.return_lse),
-        reply=pb.AttendResponse(kernel=kernel, execution=execution_message(plan)),
-        reply_bytes=reply_bytes,
-        scratch_bytes=plan.scratch_bytes,
-    )
-    if request.HasField("append"):
-        return with_append(prepared, call, scoring.k_descale, scoring.v_descale)
-    return prepared
 
 
-def check_per_head(name: str, values: Array) -> None:
-    """One bad entry would spoil its head in every row. A sink of -inf is no sink."""
-    good = np.isfinite(values) | (name == "sinks") & (values < 0)
-    if not good.all():
-        head = good.argmin()
-        raise InvalidArgument(f"{name}[{head}] is {values[head]}; it must be finite")
+def _row_types(spec: KVSpec, shape: CallShape) -> dict[str, TensorType]:
+    kv_heads = spec.kv_heads
+    heads = check_int("heads", shape.heads, kv_heads, MAX_GROUP * kv_heads, multiple_of=kv_heads)
+    check_choice("q_dtype", shape.q_dtype, (*get_args(FloatName), *get_args(FP8Name)))
+    per_head = [
+        name for name, has in zip(_PER_HEAD, (shape.sinks, shape.alibi), strict=True) if has
+    ]
+    return {
+        "q": TensorType(dtype_named(shape.q_dtype), (1, heads, spec.head_dim)),
+        **dict.fromkeys(per_head, TensorType(torch.float32, (heads,))),
+    }
 
 
-def _dtype(tensor: torch.Tensor | None) -> torch.dtype | None:
-    return None if tensor is None else tensor.dtype
-
-
-def _with_per_head(scoring: Scoring, tensors: Tensors) -> Scoring:
-    return replace(scoring, sinks=tensors.get("sinks"), alibi_slopes=tensors.get("alibi_slopes"))
-
-
-def _run(
-    scoring: Scoring,
-    with_lse: bool,
-    cache: KVCache,
-    plan: AttentionPlan,
-    _: Any,
-    tensors: Tensors,
-    pause: Callable[[], None],
-) -> dict[str, torch.Tensor]:
-    scoring = _with_per_head(scoring, tensors)
-    output, lse = mqa_kernels.attend(tensors["q"], cache, plan, scoring, between_runs=pause)
-    return {"output": output, "lse": lse} if with_lse else {"output": output}
+FAMILY = Family(
+    spec=KVSpec,
+    operations=(Attend,),
+    prepare_write=_prepare_write,
+    shape_options=("sinks", "softcap", "alibi"),
+    row_types=_row_types,
+    usual_spec={"kv_heads": 8, "head_dim": 64},
+)

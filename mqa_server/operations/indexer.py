@@ -1,106 +1,219 @@
-"""Logits and Select."""
+"""The indexer family: index caches, Logits and Select."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, get_args
 
 import torch
 
 import mqa_kernels
-from mqa_client.wire import service_pb2 as pb
-from mqa_kernels import MAX_K, IndexCache, InvalidArgument, LogitsPlan, SelectPlan
-from mqa_kernels.checks import check_int
-from mqa_kernels.conformance import IndexerVariant
+from mqa_kernels import MAX_K, IndexCache, IndexLayout, InvalidArgument
+from mqa_kernels.checks import check_choice, check_int
+from mqa_kernels.conformance import IndexerVariant, WriteVariant
+from mqa_kernels.conformance.variants import Placement
+from mqa_kernels.formats.floats import dtype_named
+from mqa_kernels.formats.index_layout import IndexFormat
 from mqa_kernels.indexer.logits import check_index_queries
+from mqa_kernels.indexer.plan import MAX_HEADS
 from mqa_kernels.indexer.select import least_scratch_bytes
-from mqa_server.fields import optional_field, required
-from mqa_server.operations.common import Host, KernelCall, execution_message
-from mqa_server.operations.prepared import Prepared, Step, Tensors
-from mqa_server.operations.writes import with_append
+from mqa_kernels.indexer.write import KeyScales, check_index_keys, check_key_scales
+from mqa_server.caches.spec import Spec
+from mqa_server.engine.job import Inputs, Job, Results
+from mqa_server.engine.staging import TensorType
+from mqa_server.operations.call import Call, Operation, Resources
+from mqa_server.operations.family import CallShape, Family, FloatName, FP8Name, KernelOperation
+from mqa_server.operations.kernel_call import KernelCall
 
 
-def logits(host: Host, request: pb.LogitsRequest, step: Step) -> Prepared:
-    call, cache, variant = _checked(host, request, step)
-    width = optional_field(request, "width", call.source.contiguous_keys)
-    reply_bytes = host.check_reply(4 * len(call.rows) * (width or call.rows.longest))
-    plan = call.plan("logits", partial(mqa_kernels.plan_logits, cache), variant, width=width)
-    prepared = call.prepared(
-        plan=plan,
-        run=_run_logits,
-        reply=pb.LogitsResponse(execution=execution_message(plan)),
-        reply_bytes=reply_bytes,
-    )
-    return with_append(prepared, call) if request.HasField("append") else prepared
+@dataclass(frozen=True, kw_only=True)
+class IndexSpec(Spec):
+    kind = "index"
+    noun = "an index cache"
+
+    format: IndexFormat = "fp8_e4m3fn"
+    layout: Literal["plain", "shuffled"] = "plain"
+    head_dim: int = 128
+    block_size: int = 64
+    key_scales: KeyScales = field(default="pow2", compare=False)
+
+    @cached_property
+    def block_layout(self) -> IndexLayout:
+        check_choice("the layout of an index cache", self.layout, ("plain", "shuffled"))
+        layout = IndexLayout(
+            format=self.format,
+            head_dim=self.head_dim,
+            block_size=self.block_size,
+            shuffled=self.layout == "shuffled",
+        )
+        check_key_scales(layout, self.key_scales)
+        return layout
+
+    @property
+    def token_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"keys": (self.head_dim,)}
+
+    def wrap(self, blocks: torch.Tensor) -> IndexCache:
+        return IndexCache.from_blocks(self.block_layout, blocks)
+
+    def with_layout(self, layout: str) -> Spec:
+        return replace(self, layout=layout)  # type: ignore[arg-type]
+
+    def reorders_to(self, other: Spec) -> bool:
+        return other.byte_format | {"layout": self.layout} == self.byte_format
+
+    def reorder(self, blocks: torch.Tensor, target: Spec) -> torch.Tensor:
+        if self == target:
+            return blocks
+        return mqa_kernels.reorder_blocks(blocks, self.block_layout, target.block_layout)
+
+    @classmethod
+    def from_contiguous(cls, keys: torch.Tensor, scales: torch.Tensor) -> tuple[Spec, IndexCache]:
+        cache = IndexCache.contiguous(keys, scales)
+        layout = cache.layout
+        spec = cls(format=layout.format, head_dim=layout.head_dim, block_size=layout.block_size)
+        return spec, cache
 
 
-def select(host: Host, request: pb.SelectRequest, step: Step) -> Prepared:
-    call, cache, variant = _checked(host, request, step)
-    k = check_int("k", request.k, 1, MAX_K)
-    wanted = ["indices"] + ["scores"] * request.return_scores + ["slots"] * request.return_slots
-    reply_bytes = host.check_reply(4 * len(call.rows) * k * len(wanted))
-    host.check_scratch(least_scratch_bytes(call.rows, k, host.device))
-    plan = call.plan(
-        "select",
-        partial(mqa_kernels.plan_select, cache),
-        variant,
-        k=k,
-        scratch_bytes=host.limits.max_scratch_bytes,
-    )
-    prepared = call.prepared(
-        plan=plan,
-        run=partial(_run_select, wanted),
-        reply=pb.SelectResponse(execution=execution_message(plan)),
-        reply_bytes=reply_bytes,
-        scratch_bytes=plan.scratch_bytes * len(plan.groups),
-    )
-    return with_append(prepared, call) if request.HasField("append") else prepared
+@dataclass(frozen=True)
+class Logits(KernelOperation):
+    answer = "logits"
+    schedules = ("legacy", "balanced")
+
+    width: int | None = None
+
+    def prepare(self, call: Call, server: Resources) -> Job:
+        checked, variant = _check_queries(call, server)
+        width = checked.contiguous_keys if self.width is None else self.width
+        size = server.limits.check_reply(4 * len(checked.rows) * (width or checked.rows.longest))
+        plan = checked.plan(mqa_kernels.plan_logits, variant, width=width)
+
+        def trim(results: Results) -> Results:
+            """A graph's plan is padded, and so are its logits."""
+            return {"logits": results["logits"][:, : plan.width]}
+
+        return checked.job(plan, self.run, size, trim)
+
+    def run(self, inputs: Inputs) -> dict[str, torch.Tensor]:
+        cache, plan, _, tensors, pause = inputs
+        q, weights, scales = tensors["q"], tensors["weights"], tensors.get("q_scales")
+        logits = mqa_kernels.mqa_logits(
+            q, weights, cache, plan, q_scales=scales, between_runs=pause
+        )
+        return {"logits": logits}
 
 
-def _checked(
-    host: Host, request: pb.LogitsRequest | pb.SelectRequest, step: Step
-) -> tuple[KernelCall, IndexCache, IndexerVariant]:
-    call = KernelCall(host, request, step)
-    cache, tensors = call.source.cache, call.tensors
-    if not isinstance(cache, IndexCache):
-        raise InvalidArgument("cache is a KV cache; it must be an index cache")
-    weights = required(tensors, "weights")
-    check_index_queries(
-        tensors["q"], tensors.get("q_scales"), weights, cache.layout, len(call.rows), call.heads
-    )
+@dataclass(frozen=True)
+class Select(KernelOperation):
+    answer = "indices"
+    schedules = ("balanced", "legacy")
+
+    k: int = 0
+    return_scores: bool = False
+    return_slots: bool = False
+
+    @classmethod
+    def to_warm(cls) -> list[Operation]:
+        return [cls(k=1)]
+
+    @property
+    def wanted(self) -> list[str]:
+        return ["indices"] + ["scores"] * self.return_scores + ["slots"] * self.return_slots
+
+    def prepare(self, call: Call, server: Resources) -> Job:
+        checked, variant = _check_queries(call, server)
+        k, limits = check_int("k", self.k, 1, MAX_K), server.limits
+        size = limits.check_reply(4 * len(checked.rows) * k * len(self.wanted))
+        limits.check_scratch(least_scratch_bytes(checked.rows, k, server.device))
+        plan = checked.plan(
+            mqa_kernels.plan_select, variant, k=k, scratch_bytes=limits.max_scratch_bytes
+        )
+        return checked.job(plan, self.run, size, _count_nans)
+
+    def run(self, inputs: Inputs) -> dict[str, torch.Tensor]:
+        cache, plan, _, tensors, pause = inputs
+        selection = mqa_kernels.select(
+            tensors["q"],
+            tensors["weights"],
+            cache,
+            plan,
+            q_scales=tensors.get("q_scales"),
+            return_slots=self.return_slots,
+            between_groups=pause,
+        )
+        return {name: getattr(selection, name) for name in (*self.wanted, "nan_counts")}
+
+
+def _count_nans(results: Results) -> Results:
+    results["nan_count"] = int(results.pop("nan_counts").sum())
+    return results
+
+
+def _check_queries(call: Call, server: Resources) -> tuple[KernelCall, IndexerVariant]:
+    checked = KernelCall(call, FAMILY, server)
+    q, weights, layout = checked.q, call.meta("weights"), checked.cache.layout
+    scales = call.meta("q_scales") if "q_scales" in call.tensors else None
+    check_index_queries(q, scales, weights, layout, len(checked.rows), checked.heads)
     variant = IndexerVariant(
-        layout=cache.layout,
-        placement=call.source.placement,
-        heads=call.heads,
-        q=tensors["q"].dtype,
+        layout=layout,
+        placement=checked.placement,
+        heads=checked.heads,
+        q=q.dtype,
         weights=weights.dtype,
-        q_scales="q_scales" in tensors,
+        q_scales=scales is not None,
     )
-    return call, cache, variant
+    return checked, variant
 
 
-def _run_logits(
-    cache: IndexCache, plan: LogitsPlan, _: Any, tensors: Tensors, pause: Callable[[], None]
-) -> dict[str, torch.Tensor]:
-    q, weights, q_scales = tensors["q"], tensors["weights"], tensors.get("q_scales")
-    result = mqa_kernels.mqa_logits(q, weights, cache, plan, q_scales=q_scales, between_runs=pause)
-    return {"logits": result}
+def _prepare_write(
+    call: Call, spec: IndexSpec, placement: Placement, tokens: int, server: Resources
+) -> Job:
+    keys, layout, scales = call.meta("keys"), spec.block_layout, spec.key_scales
+    if "values" in call.tensors or any(descale != 1 for descale in call.scalars.values()):
+        raise InvalidArgument("values and descales are for KV caches; this is an index cache")
+    check_index_keys(layout, keys, tokens)
+    variant = WriteVariant(layout=layout, placement=placement, keys=keys.dtype, key_scales=scales)
+    backend, self_checks = server.backends.choose(variant, call.execution.backend)
 
+    def run(inputs: Inputs) -> None:
+        mqa_kernels.write_index_keys(
+            inputs.cache, inputs.tensors["keys"], inputs.slots, key_scales=scales, backend=backend
+        )
 
-def _run_select(
-    wanted: list[str],
-    cache: IndexCache,
-    plan: SelectPlan,
-    _: Any,
-    tensors: Tensors,
-    pause: Callable[[], None],
-) -> dict[str, torch.Tensor]:
-    selection = mqa_kernels.select(
-        tensors["q"],
-        tensors["weights"],
-        cache,
-        plan,
-        q_scales=tensors.get("q_scales"),
-        return_slots="slots" in wanted,
-        between_groups=pause,
+    return Job(
+        description=f"{backend} on {variant}",
+        run=run,
+        tensors={"keys": call.tensors["keys"].type},
+        self_checks=self_checks,
     )
-    return {name: getattr(selection, name) for name in (*wanted, "nan_counts")}
+
+
+def _row_types(spec: IndexSpec, shape: CallShape) -> dict[str, TensorType]:
+    layout, floats = spec.block_layout, get_args(FloatName)
+    heads = check_int("heads", shape.heads, 1, MAX_HEADS)
+    check_choice(
+        "q_dtype", shape.q_dtype, (*floats, *(["uint8"] if layout.fp4 else get_args(FP8Name)))
+    )
+    check_choice("weights_dtype", weights := shape.weights_dtype or "float32", floats)
+    is_quantised = shape.q_dtype not in floats
+    if shape.q_scales and not is_quantised:
+        raise InvalidArgument("q_scales is set; it is for quantised queries, and these are floats")
+    size = layout.key_bytes if is_quantised else layout.head_dim
+    types = {
+        "q": TensorType(dtype_named(shape.q_dtype), (1, heads, size)),
+        "weights": TensorType(dtype_named(weights), (1, heads)),
+    }
+    if is_quantised and layout.fp4:
+        types["q_scales"] = TensorType(torch.uint8, (1, heads, 4))
+    elif shape.q_scales:
+        types["q_scales"] = TensorType(torch.float32, (1, heads))
+    return types
+
+
+FAMILY = Family(
+    spec=IndexSpec,
+    operations=(Logits, Select),
+    prepare_write=_prepare_write,
+    shape_options=("weights_dtype", "q_scales"),
+    row_types=_row_types,
+    usual_spec={},
+)

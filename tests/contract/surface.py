@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry
 from mqa_client import IndexerArguments
 from mqa_client.wire import service_pb2 as pb
 from mqa_server.cli import app
-from mqa_server.metrics import Metrics
+from mqa_server.telemetry.metrics import Metrics
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PACKAGES = ["mqa_kernels", "mqa_kernels.aiter", "mqa_client", "mqa_server"]

@@ -6,18 +6,17 @@ import pytest
 import torch
 
 import mqa_kernels as mqa
-from mqa_kernels import buckets
+from mqa_kernels.planning.buffers import bucket
 from tests.support import random_index_cache, random_kv_cache
 
 
 def standing_in(make_plan, tables, captured_lens, lens):
     """The padded plan of one batch, reading the arrays of another's; and that other's own plan."""
     captured, own = (make_plan(mqa.Rows.decode(tables, each)) for each in (captured_lens, lens))
-    captured, current = buckets.padded(captured), buckets.padded(own)
-    assert buckets.signature(captured) == buckets.signature(current)
-    arrays = [array for part in buckets.parts(current) for array in part.arrays]
-    assert sum(a.size for a in arrays) > sum(a.size for p in buckets.parts(own) for a in p.arrays)
-    return buckets.reading(captured, iter(own.device.upload(*arrays))), own
+    captured, current = captured.padded(), own.padded()
+    assert captured.signature == current.signature != own.signature
+    captured.update(current)
+    return captured, own
 
 
 @pytest.fixture
@@ -28,7 +27,7 @@ def triton_target(target):
 
 
 def test_buckets_are_few_and_close():
-    sizes = {size: buckets.bucket(size) for size in range(5000)}
+    sizes = {size: bucket(size) for size in range(5000)}
     assert all(size <= padded <= size * 1.25 for size, padded in sizes.items())
     assert len(set(sizes.values())) < 50
 
@@ -63,9 +62,9 @@ def test_growing_logits_keep_their_signature_and_a_chosen_width_stays():
 
     def padded(length, **options):
         rows = mqa.Rows.decode(tables, [length])
-        return buckets.padded(mqa.plan_logits(cache, rows, heads=16, **options))
+        return mqa.plan_logits(cache, rows, heads=16, **options).padded()
 
-    assert len({buckets.signature(padded(length)) for length in range(900, 960)}) == 1
+    assert len({padded(length).signature for length in range(900, 960)}) == 1
     assert padded(900, width=1001).width == 1001
 
 

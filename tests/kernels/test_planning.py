@@ -28,8 +28,8 @@ from mqa_kernels.device import _describe
 from mqa_kernels.formats.floats import E4M3FN, E4M3FNUZ
 from mqa_kernels.indexer.settings import TopKSettings
 from mqa_kernels.indexer.top_k_plan import plan_top_k
-from mqa_kernels.rows import TABLE_PADDING
-from mqa_kernels.schedule import MAX_WORK_ITEMS, Groups
+from mqa_kernels.planning.rows import TABLE_PADDING
+from mqa_kernels.planning.schedule import MAX_WORK_ITEMS, Groups
 
 BLOCKS = 8
 CACHE = IndexCache.zeros(IndexLayout(), BLOCKS)

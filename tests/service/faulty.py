@@ -14,7 +14,7 @@ import torch
 
 from mqa_kernels.indexer import backends
 from mqa_server.cli import app
-from mqa_server.staging import Staging
+from mqa_server.engine.staging import Staging
 
 
 class Order(IntEnum):

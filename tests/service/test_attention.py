@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mqa_client import Client, InvalidArgument
-from mqa_server.config import ATOM_TOGGLES
+from mqa_server.config.settings import ATOM_TOGGLES
 from tests.support import Golden, assert_attention, golden_names
 
 

@@ -198,7 +198,7 @@ def test_a_cache_is_freed_after_a_call_on_it_failed(client, monkeypatch):
         raise torch.OutOfMemoryError("out of memory")
 
     cache = create(client, "index")
-    monkeypatch.setattr("mqa_server.operations.writes.write_index_keys", fail)
+    monkeypatch.setattr("mqa_kernels.write_index_keys", fail)
     gc.disable()
     try:
         with pytest.raises(ResourceExhausted):

@@ -11,7 +11,6 @@ import torch
 
 import mqa_client
 from mqa_client import AsyncClient, Client, InvalidArgument, MqaError, StaleHandle, Unavailable
-from mqa_client.wire import service_pb2 as pb
 from tests.service.support import index_call, keys_with_logits
 from tests.support import ROOT
 
@@ -80,7 +79,7 @@ def test_timeouts_and_closing(server):
 
 def test_a_newer_servers_back_end_does_not_fail_the_call(client, monkeypatch):
     monkeypatch.setattr(
-        "mqa_server.operations.indexer.execution_message", lambda _: pb.Execution(backend=9)
+        "mqa_server.transport.encode.encode_enum", lambda name, *_: 9 if name == "backend" else 1
     )
     cache = client.create_index_cache("index", layers=1, num_blocks=2)
     assert cache.logits(**index_call()).backend == "unknown_9"

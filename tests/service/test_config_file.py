@@ -1,13 +1,14 @@
 """Caches declared in a TOML file."""
 
 import re
+from dataclasses import asdict
 
 import pytest
 
 from mqa_client import Client
-from mqa_client.wire import service_pb2 as pb
 from mqa_kernels import InvalidArgument
-from mqa_server.config_file import declared_caches
+from mqa_server.config.cache_file import declared_caches
+from mqa_server.operations.family import CallShape
 from tests.support import ROOT
 
 INDEX = 'version = 1\n[[index_caches]]\nname = "a"\nlayers = 2\nnum_blocks = 3\n'
@@ -32,26 +33,26 @@ def test_every_key_reaches_its_field(path):
     )
     index, kv = declared_caches(path)
     assert (index.name, index.layers, index.num_blocks) == ("a", 2, 3)
-    assert index.spec.index == pb.IndexCacheSpec(
-        format=pb.INDEX_FORMAT_FP8_E4M3FNUZ,
-        layout=pb.LAYOUT_SHUFFLED,
-        head_dim=64,
-        block_size=16,
-        key_scales=pb.KEY_SCALES_EXACT,
-    )
-    assert list(index.warm) == [
-        pb.CallShape(heads=8, q_dtype=pb.DTYPE_FP8_E4M3FN, q_scales=True),
-        pb.CallShape(heads=4),
+    assert asdict(index.spec) == {
+        "format": "fp8_e4m3fnuz",
+        "layout": "shuffled",
+        "head_dim": 64,
+        "block_size": 16,
+        "key_scales": "exact",
+    }
+    assert index.warm == [
+        CallShape(heads=8, q_dtype="fp8_e4m3fn", q_scales=True),
+        CallShape(heads=4),
     ]
-    assert kv.spec.kv == pb.KvCacheSpec(
-        dtype=pb.DTYPE_FP8_E4M3FN,
-        layout=pb.LAYOUT_SHUFFLED_KEYS,
-        kv_heads=2,
-        head_dim=64,
-        block_size=32,
-        token_scales=True,
-    )
-    assert list(kv.warm) == [pb.CallShape(heads=4, tokens_dtype=pb.DTYPE_FLOAT16, sinks=True)]
+    assert asdict(kv.spec) == {
+        "dtype": "fp8_e4m3fn",
+        "layout": "shuffled_keys",
+        "kv_heads": 2,
+        "head_dim": 64,
+        "block_size": 32,
+        "token_scales": True,
+    }
+    assert kv.warm == [CallShape(heads=4, tokens_dtype="float16", sinks=True)]
 
 
 def test_a_file_may_declare_nothing(path):
@@ -60,8 +61,19 @@ def test_a_file_may_declare_nothing(path):
 
 
 def test_a_file_saved_on_windows_reads_the_same(path):
+    path.write_text(BOTH)
+    clean = declared_caches(path)
     path.write_text(BOTH, encoding="utf-8-sig", newline="\r\n")
-    assert [cache.name for cache in declared_caches(path)] == ["a", "b"]
+    assert declared_caches(path) == clean
+    assert [cache.name for cache in clean] == ["a", "b"]
+
+
+@pytest.mark.parametrize("word", ["version", "kv_caches", "kv_heads", "bfloat16", "float16"])
+def test_another_letter_case_is_named(path, word):
+    text = BOTH + 'dtype = "bfloat16"\nwarm = [{heads = 2, q_dtype = "float16"}]'
+    path.write_text(re.sub(rf"\b{word}", word.upper(), text))
+    with pytest.raises(InvalidArgument, match=f"(?i){word}.*letter case matters"):
+        declared_caches(path)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +102,7 @@ def test_a_file_saved_on_windows_reads_the_same(path):
         (BOTH + 'dtype = "int8"', "dtype is 'int8'; it must be one of 'bfloat16'"),
         (BOTH + "token_scales = 1", "token_scales is 1; it must be true or false"),
         (INDEX + "warm = {heads = 8}", "warm is {'heads': 8}; it must be a list"),
-        (INDEX + "warm = [8]", "warm is [8]; it must be a list"),
+        (INDEX + "warm = [8]", "warm[0]: the value is 8; it must be an object"),
         (INDEX + "warm = [{heads = 8}, {}]", "index_caches[0]: warm[1]: heads is missing"),
         (INDEX + "warm = [{head = 8}]", "warm[0]: a key is 'head'"),
         (BOTH + "warm = [{heads = 3}]", "kv_caches[0]: warm[0]: heads is 3"),

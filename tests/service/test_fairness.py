@@ -7,9 +7,13 @@ import torch
 
 import mqa_kernels
 from mqa_client import Client, DeadlineExceeded, StaleHandle
-from mqa_kernels import runs
 from mqa_kernels.indexer import torch_backend
-from mqa_server import dispatch, replay, service
+from mqa_kernels.planning import chunks
+from mqa_server.engine import graphs
+from mqa_server.engine.engine import Engine
+from mqa_server.engine.staging import Staging
+from mqa_server.operations.transfers import Write
+from mqa_server.transport import service
 from tests.service.sabotage import raising
 from tests.service.support import index_call, keys_with_logits, metric, wait_until
 
@@ -53,9 +57,9 @@ def filled_cache(client, operation):
     return lambda n: cache.attend(layer=0, q=q[:n], **batch).output
 
 
-def arrive_in_first_run(monkeypatch, server, pool, other):
-    """Makes `other` queue while the next call is in its first run. Its future joins the list."""
-    futures, before = [], runs.Pacer.before
+def arrive_in_first_chunk(monkeypatch, server, pool, other):
+    """Makes `other` queue while the next call is in its first chunk. Its future joins the list."""
+    futures, before = [], chunks.Pacer.before
 
     def arriving(pacer, pairs):
         before(pacer, pairs)
@@ -63,8 +67,8 @@ def arrive_in_first_run(monkeypatch, server, pool, other):
             futures.append(pool.submit(other))
             wait_until(lambda: metric(server, "mqa_queue_depth") == 1)
 
-    monkeypatch.setattr(runs, "TORCH_RUN_FLOPS", 10**7)
-    monkeypatch.setattr(runs.Pacer, "before", arriving)
+    monkeypatch.setattr(chunks, "TORCH_CHUNK_FLOPS", 10**7)
+    monkeypatch.setattr(chunks.Pacer, "before", arriving)
     return futures
 
 
@@ -82,7 +86,7 @@ def test_a_decode_runs_inside_a_long_call_and_neither_changes(serve, monkeypatch
         call = filled_cache(client, operation)
         prefill, decode = call(192), call(1)
         monkeypatch.setattr(mqa_kernels, name, recording)
-        others = arrive_in_first_run(monkeypatch, server, pool, lambda: call(1))
+        others = arrive_in_first_chunk(monkeypatch, server, pool, lambda: call(1))
         np.testing.assert_array_equal(call(192), prefill)
         np.testing.assert_array_equal(others[0].result(), decode)
     assert finished == [1, 192]
@@ -92,7 +96,7 @@ def test_a_decode_runs_inside_a_long_call_and_neither_changes(serve, monkeypatch
 def test_a_long_call_ends_when_its_cache_is_deleted_in_a_pause(serve, monkeypatch, operation):
     with serve() as server, Client(server.address) as client, ThreadPoolExecutor(1) as pool:
         call = filled_cache(client, operation)
-        arrive_in_first_run(monkeypatch, server, pool, lambda: client.delete_cache("c"))
+        arrive_in_first_chunk(monkeypatch, server, pool, lambda: client.delete_cache("c"))
         with pytest.raises(StaleHandle):
             call(192)
         assert filled_cache(client, operation)(1).shape[0] == 1
@@ -100,10 +104,8 @@ def test_a_long_call_ends_when_its_cache_is_deleted_in_a_pause(serve, monkeypatc
 
 @pytest.mark.gpu
 def test_a_long_attention_call_of_few_bytes_pauses_and_is_not_replayed(serve, monkeypatch):
-    pauses, wait_and = [], dispatch.Dispatcher._wait_and
-    monkeypatch.setattr(
-        dispatch.Dispatcher, "_wait_and", lambda *a: (pauses.append(1), wait_and(*a))
-    )
+    pauses, wait_and = [], Engine._wait_and
+    monkeypatch.setattr(Engine, "_wait_and", lambda *a: (pauses.append(1), wait_and(*a)))
     with serve("cuda") as server, Client(server.address) as client:
         cache = client.create_kv_cache("c", layers=1, num_blocks=1, kv_heads=8, head_dim=64)
         q, tables = torch.randn(256, 64, 64).bfloat16(), np.zeros((1, 8192), int)
@@ -129,12 +131,12 @@ def test_logits_of_a_growing_width_share_one_graph(serve):
         assert metric(server, "mqa_graph_replays_total") == 15
 
 
-def test_a_large_transfer_pauses_between_its_pieces(serve, monkeypatch):
-    pauses, send = [], dispatch.Staging.send
+def test_a_large_transfer_pauses_between_its_chunks(serve, monkeypatch):
+    pauses, send = [], Staging.send
     with serve() as server, Client(server.address) as client:
         cache = client.create_index_cache("index", layers=1, num_blocks=1500)
         monkeypatch.setattr(
-            dispatch.Staging,
+            Staging,
             "send",
             lambda self, payloads, likes, pause: send(
                 self, payloads, likes, lambda: (pauses.append(1), pause())
@@ -148,17 +150,17 @@ def test_a_large_transfer_pauses_between_its_pieces(serve, monkeypatch):
 
 def test_a_late_write_cannot_land_after_its_caller_has_written_again(serve, monkeypatch):
     """The first write is held up on its way, and the server never hears that it has expired."""
-    arrived, release, write = threading.Event(), threading.Event(), dispatch.TRANSFERS["Write"]
+    arrived, release, write = threading.Event(), threading.Event(), Write.prepare
 
-    def held_up_once(host, request):
+    def held_up_once(*arguments):
         if not arrived.is_set():
             arrived.set()
             release.wait(20)
-        return write(host, request)
+        return write(*arguments)
 
     with serve() as server, Client(server.address) as client:
         cache = client.create_index_cache("index", layers=1, num_blocks=2)
-        monkeypatch.setitem(dispatch.TRANSFERS, "Write", held_up_once)
+        monkeypatch.setattr(Write, "prepare", held_up_once)
         monkeypatch.setattr(service, "_check_present", lambda _: None)
         with pytest.raises(DeadlineExceeded):
             cache.write(layer=0, keys=keys_with_logits(1), slots=[0], timeout=1)
@@ -171,7 +173,7 @@ def test_a_late_write_cannot_land_after_its_caller_has_written_again(serve, monk
 
 @pytest.mark.gpu
 def test_a_call_runs_without_a_graph_if_none_fits(serve, monkeypatch):
-    monkeypatch.setattr(replay, "bytes_of", raising(torch.OutOfMemoryError()))  # In mid-capture.
+    monkeypatch.setattr(graphs, "bytes_of", raising(torch.OutOfMemoryError()))  # In mid-capture.
     with serve("cuda") as server, Client(server.address) as client:
         cache = client.create_index_cache("index", layers=1, num_blocks=2)
         cache.write(layer=0, keys=keys_with_logits(1, 2, 3), slots=range(3))

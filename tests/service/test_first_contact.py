@@ -23,9 +23,9 @@ from mqa_client import Client, Unavailable
 from mqa_client.wire import SERVICE
 from mqa_kernels import Device, InvalidArgument, Rows, Slots
 from mqa_kernels.conformance import judge, replay
-from mqa_server import Config, config
+from mqa_server import Config
 from mqa_server.cli import app
-from mqa_server.operations.writes import count_unread
+from mqa_server.operations.kernel_call import count_unread
 from mqa_server.version import VERSION
 from tests.service.faulty import Order
 from tests.service.support import index_call, keys_with_logits, metric, page, probe
@@ -34,7 +34,7 @@ from tests.service.support import index_call, keys_with_logits, metric, page, pr
 @pytest.fixture
 def unseen_gpu(monkeypatch, tmp_path):
     (tmp_path / "kfd").touch()
-    monkeypatch.setattr(config, "GPU_DEVICE_FILES", [tmp_path / "kfd"])
+    monkeypatch.setattr("mqa_server.config.settings.GPU_DEVICE_FILES", [tmp_path / "kfd"])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 

@@ -16,7 +16,7 @@ from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.carriers import Attachment
 from mqa_client.wire.steps import layer_tensors
 from mqa_kernels import Device
-from mqa_server.registry import Registry
+from mqa_server.caches.registry import Registry
 from tests.service.fuzzing.mutations import damaged, mutated, well_formed
 from tests.service.fuzzing.victim import Victim
 

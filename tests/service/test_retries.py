@@ -6,8 +6,8 @@ import pytest
 
 from mqa_client import AsyncClient, Client, InvalidArgument, ResourceExhausted, Unavailable
 from mqa_client.transport import retries
+from mqa_server.engine.queue import DeviceQueue
 from mqa_server.errors import LimitExceeded, Stopping
-from mqa_server.worker import Worker
 from tests.service.support import index_call, keys_with_logits
 
 TOKEN = {"keys": keys_with_logits(1), "slots": [0]}
@@ -56,16 +56,16 @@ def cache(client):
 def refuse(monkeypatch):
     """Makes the server refuse its next calls for the device. Returns a count of the tries."""
     monkeypatch.setattr(retries, "_PAUSES", (0.01,))
-    turn, tries = Worker.turn, Counter()
+    hold, tries = DeviceQueue.hold, Counter()
 
     def start(times, error=Stopping):
         def refusing(*arguments, **options):
             tries["made"] += 1
             if tries["made"] <= times:
                 raise error("not now")
-            return turn(*arguments, **options)
+            return hold(*arguments, **options)
 
-        monkeypatch.setattr(Worker, "turn", refusing)
+        monkeypatch.setattr(DeviceQueue, "hold", refusing)
         return tries
 
     return start

@@ -11,7 +11,7 @@ import torch
 from mqa_client import CallShape, Client, InvalidArgument, MqaError, ResourceExhausted, Unsupported
 from mqa_kernels import IndexLayout, backends_for
 from mqa_kernels.conformance import Lap, Verdict, verdicts
-from mqa_server import trust
+from mqa_server.engine import backends as choice
 from mqa_server.errors import Excluded
 from tests.service.sabotage import Saboteur, one_percent_high, raising
 from tests.service.support import index_call, keys_with_logits, metric
@@ -218,7 +218,7 @@ def test_warming_leaves_nothing_to_check(start, saboteur, backend):
 
 
 def test_verdicts_are_forgotten_least_recent_first(start, saboteur, monkeypatch):
-    monkeypatch.setattr(trust, "MAX_REMEMBERED", 2)
+    monkeypatch.setattr(choice, "MAX_REMEMBERED", 2)
     server, _, index = start()
     counts = []
     for rows, heads in enumerate([1, 2, 1, 3, 1, 2], start=1):
@@ -236,9 +236,9 @@ def fix_races(monkeypatch, **times):
         laps = {backend: times[backend][workload] for backend in backends}
         return {b: Lap(Verdict(failure=None if us else "wrong"), us) for b, us in laps.items()}
 
-    monkeypatch.setattr(trust, "contenders", lambda *_: list(times))
-    monkeypatch.setattr(trust, "workloads", lambda *_: range(2))
-    monkeypatch.setattr(trust, "race", race)
+    monkeypatch.setattr(choice, "contenders", lambda *_: list(times))
+    monkeypatch.setattr(choice, "workloads", lambda *_: range(2))
+    monkeypatch.setattr(choice, "race", race)
     return races
 
 

@@ -8,13 +8,13 @@ import pytest
 from typer.testing import CliRunner
 
 from mqa_client import Client, ResourceExhausted
-from mqa_kernels import Device, IndexLayout, InvalidArgument
+from mqa_kernels import Device, InvalidArgument
 from mqa_server import Config, Server
 from mqa_server.cli import app
 from mqa_server.cli.tune import ANSWERS, differing_rows
 from mqa_server.cli.workload import Shape, Workload, temporary_workload
-from mqa_server.specs import IndexSpec
-from mqa_server.tuning import TuningTable
+from mqa_server.config.tuning import TuningTable
+from mqa_server.operations.indexer import IndexSpec
 
 CPU = Device.of("cpu")
 INDEX = {"format": "fp8_e4m3fn", "layout": "plain", "head_dim": 128, "block_size": 64}
@@ -44,24 +44,24 @@ def tune(server, path, *flags):
     [
         ({}, True),
         ({"rows": 3, "longest": np.int64(257)}, True),
-        ({"spec": IndexSpec(IndexLayout(), "exact")}, True),
+        ({"spec": IndexSpec(key_scales="exact")}, True),
         *(({"rows": rows}, False) for rows in (0, 2, 5)),
         *(({"longest": longest}, False) for longest in (0, 256, 513)),
         ({"heads": 32}, False),
         ({"operation": "logits"}, False),
-        ({"spec": IndexSpec(IndexLayout(shuffled=True))}, False),
+        ({"spec": IndexSpec(layout="shuffled")}, False),
     ],
 )
 def test_an_entry_matches_its_shape_and_buckets(path, change, matches):
     call = {"operation": "select", "heads": 16, "rows": 4, "longest": 512}
-    call |= {"spec": IndexSpec(IndexLayout())} | change
+    call |= {"spec": IndexSpec()} | change
     chosen = TuningTable.load(write(path, ENTRY), CPU).choose(**call)
     assert chosen == ({"split_kv": 3} if matches else {})
     assert TuningTable().choose(**call) == {}
 
 
 def test_an_entry_for_a_back_end_serves_it_alone_and_wins_over_one_for_any(path):
-    own, call = SHAPE | {"backend": "gluon", "split_kv": 5}, ("select", IndexSpec(IndexLayout()))
+    own, call = SHAPE | {"backend": "gluon", "split_kv": 5}, ("select", IndexSpec())
 
     def splits(*entries):
         table = TuningTable.load(write(path, *entries), CPU)
@@ -82,10 +82,10 @@ def test_an_entry_for_a_back_end_serves_it_alone_and_wins_over_one_for_any(path)
         (ENTRY | {"rows": 0}, "rows is 0"),
         (ENTRY | {"rows": 3}, "an earlier entry"),
         (ENTRY | {"splitkv": 3}, "'splitkv'"),
-        (ENTRY | {"cache": KV}, "a field of cache"),
+        (ENTRY | {"cache": KV}, "cache: a key is 'dtype'"),
         (ENTRY | {"cache": INDEX | {"head_dim": 7}}, "head_dim is 7"),
         (ENTRY | {"operation": "attend", "cache": KV | {"dtype": "int8"}}, "dtype is 'int8'"),
-        ({"operation": "select"}, "lacks cache"),
+        ({"operation": "select"}, "cache is missing"),
         ([], "must be an object"),
     ],
 )
@@ -113,6 +113,20 @@ def test_a_bad_file_is_named(path, content, message):
     elif content:
         write(path, **content)
     with pytest.raises(InvalidArgument, match=rf"table\.json: .*{message}"):
+        TuningTable.load(path, CPU)
+
+
+def test_a_table_saved_on_windows_reads_the_same(path):
+    clean = TuningTable.load(write(path, ENTRY), CPU)
+    text = json.dumps(json.loads(path.read_text()), indent=2)
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert TuningTable.load(path, CPU) == clean != TuningTable()
+
+
+@pytest.mark.parametrize("word", ["version", "entries", "split_kv", "select", "plain", "cpu"])
+def test_another_letter_case_is_named(path, word):
+    path.write_text(write(path, ENTRY).read_text().replace(word, word.upper()))
+    with pytest.raises(InvalidArgument, match=f"(?i){word}.*letter case matters"):
         TuningTable.load(path, CPU)
 
 

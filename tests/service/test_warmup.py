@@ -9,9 +9,11 @@ import torch
 import mqa_kernels
 from mqa_client import CallShape, InvalidArgument, StaleHandle
 from mqa_client.wire import service_pb2 as pb
-from mqa_kernels import IndexLayout, KVLayout
-from mqa_server.specs import IndexSpec, KVSpec
-from mqa_server.warmup import check_shapes, warmup_calls
+from mqa_server.caches.registry import Handle
+from mqa_server.operations.attention import KVSpec
+from mqa_server.operations.indexer import IndexSpec
+from mqa_server.operations.warmup import check_shapes, warmup_calls
+from mqa_server.transport.decode import decode_shapes
 from tests.service.support import metric
 
 # No other test has this many heads, so none can have compiled these kernels already.
@@ -30,9 +32,9 @@ BATCHES = [
     ([16, 48], 16, 2),
 ]
 
-FP8 = IndexSpec(IndexLayout(format="fp8_e4m3fn", head_dim=128))
-FP4 = IndexSpec(IndexLayout(format="mxfp4", head_dim=128))
-KV = KVSpec(KVLayout(kv_heads=2, head_dim=64, block_size=64, dtype=torch.bfloat16))
+FP8 = IndexSpec()
+FP4 = IndexSpec(format="mxfp4")
+KV = KVSpec(kv_heads=2, head_dim=64)
 
 
 def compiles(server):
@@ -146,40 +148,39 @@ def test_a_deleted_cache_cannot_be_warmed(client):
         (FP8, {"q_dtype": 99}, "q_dtype is 99"),
         (FP8, {"weights_dtype": pb.DTYPE_INT32}, "weights_dtype is 'int32'"),
         (FP8, {"q_scales": True}, "q_scales is set; it is for quantised queries"),
-        (FP8, {"sinks": True}, "sinks is set; it is for KV caches"),
-        (FP8, {"softcap": True}, "softcap is set; it is for KV caches"),
-        (FP8, {"alibi": True}, "alibi is set; it is for KV caches"),
+        (FP8, {"sinks": True}, "sinks is set; it is for a KV cache"),
+        (FP8, {"softcap": True}, "softcap is set; it is for a KV cache"),
+        (FP8, {"alibi": True}, "alibi is set; it is for a KV cache"),
         (KV, {"heads": 130}, "heads is 130; it must be a multiple of 2 from 2 to 128"),
         (KV, {"q_dtype": pb.DTYPE_UINT8}, "q_dtype is 'uint8'"),
         (KV, {"tokens_dtype": pb.DTYPE_FP8_E4M3FN}, "tokens_dtype is 'fp8_e4m3fn'"),
-        (KV, {"weights_dtype": pb.DTYPE_FLOAT16}, "weights_dtype is set; it is for index caches"),
-        (KV, {"q_scales": True}, "q_scales is set; it is for index caches"),
+        (KV, {"weights_dtype": pb.DTYPE_FLOAT16}, "weights_dtype is set; it is for an index cache"),
+        (KV, {"q_scales": True}, "q_scales is set; it is for an index cache"),
     ],
 )
 def test_a_shape_that_no_call_could_have_is_refused(spec, fields, message):
     with pytest.raises(mqa_kernels.InvalidArgument, match=re.escape(f"warm[0]: {message}")):
-        check_shapes(spec, [pb.CallShape(**{"heads": 8} | fields)])
+        check_shapes(spec, decode_shapes([pb.CallShape(**{"heads": 8} | fields)]))
 
 
 def test_sixteen_shapes_are_the_most():
-    check_shapes(KV, [pb.CallShape(heads=8)] * 16)
+    check_shapes(KV, decode_shapes([pb.CallShape(heads=8)]) * 16)
     with pytest.raises(mqa_kernels.InvalidArgument, match="shapes to warm is 17"):
-        check_shapes(KV, [pb.CallShape(heads=8)] * 17)
+        check_shapes(KV, decode_shapes([pb.CallShape(heads=8)]) * 17)
 
 
 @pytest.mark.parametrize("spec", [FP8, KV], ids=["index", "kv"])
 def test_without_shapes_only_the_default_write_is_warmed(spec):
-    ((name, request),) = warmup_calls(pb.CacheHandle(name="a", epoch=1), spec, [])
-    assert (name, request.tokens.keys.dtype) == ("Write", pb.DTYPE_BFLOAT16)
+    (call,) = warmup_calls(Handle("a", 1), spec, [])
+    assert (type(call.operation).__name__, call.meta("keys").dtype) == ("Write", torch.bfloat16)
 
 
 def test_the_calls_have_the_shapes_types_and_share_their_write():
     scaled = pb.CallShape(
         heads=8, q_dtype=pb.DTYPE_FP8_E4M3FN, q_scales=True, weights_dtype=pb.DTYPE_FLOAT16
     )
-    calls = warmup_calls(pb.CacheHandle(name="a", epoch=1), FP8, [pb.CallShape(heads=4), scaled])
-    names, requests = zip(*calls, strict=True)
+    calls = [*warmup_calls(Handle("a", 1), FP8, decode_shapes([pb.CallShape(heads=4), scaled]))]
+    names = tuple(type(call.operation).__name__ for call in calls)
     assert names == ("Write", "Logits", "Select", "Logits", "Select")
-    queries = requests[-1].queries
-    dtypes = [queries.q.dtype, queries.weights.dtype, queries.q_scales.dtype]
-    assert dtypes == [pb.DTYPE_FP8_E4M3FN, pb.DTYPE_FLOAT16, pb.DTYPE_FLOAT32]
+    dtypes = [calls[-1].meta(name).dtype for name in ("q", "weights", "q_scales")]
+    assert dtypes == [torch.float8_e4m3fn, torch.float16, torch.float32]

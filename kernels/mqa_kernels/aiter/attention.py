@@ -23,7 +23,7 @@ from mqa_kernels.checks import (
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.floats import FP8_BY_DTYPE
 from mqa_kernels.formats.kv_layout import KVOrder
-from mqa_kernels.rows import Rows
+from mqa_kernels.planning.rows import Rows
 
 _DTYPES = (*FLOAT_DTYPES, *FP8_BY_DTYPE)
 

@@ -17,7 +17,7 @@ from mqa_kernels.checks import (
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer.cache import IndexCache
-from mqa_kernels.rows import MAX_CONTEXT, Rows
+from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
 
 _LAYOUT = IndexLayout(format="mxfp4", shuffled=True)
 

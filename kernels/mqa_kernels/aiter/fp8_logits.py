@@ -10,8 +10,8 @@ from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.floats import FP8_BY_DTYPE
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.plan import legacy_split_kv
-from mqa_kernels.rows import MAX_CONTEXT, Rows
-from mqa_kernels.schedule import MAX_SPLIT_KV, MAX_WORK_ITEMS
+from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
+from mqa_kernels.planning.schedule import MAX_SPLIT_KV, MAX_WORK_ITEMS
 
 _ROW_ALIGNMENT = 256
 

@@ -15,7 +15,7 @@ from mqa_kernels.checks import check_choice, check_prefix_sums, check_shape, hos
 from mqa_kernels.formats.index_layout import FORMAT_BY_DTYPE, IndexLayout
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.write import write_index_keys
-from mqa_kernels.rows import Rows
+from mqa_kernels.planning.rows import Rows
 
 _KEYS_AT_ONCE = 2**16
 """A gather takes an int64 offset for every byte that it moves."""

@@ -6,7 +6,7 @@ from mqa_kernels.aiter.arguments import check_output, leading
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.logits import mqa_logits
 from mqa_kernels.indexer.plan import plan_logits
-from mqa_kernels.rows import Rows
+from mqa_kernels.planning.rows import Rows
 
 
 def score(

@@ -21,7 +21,7 @@ from mqa_kernels.checks import (
     check_shape,
     host_indices,
 )
-from mqa_kernels.rows import MAX_CONTEXT, Rows
+from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
 
 _IDLE_DECODE = (0, 0, 1, 0)
 _IDLE_PREFILL = (0, 0, 0, 1, 0, 0)

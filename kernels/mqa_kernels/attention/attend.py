@@ -12,7 +12,7 @@ from mqa_kernels.attention.scoring import Scoring
 from mqa_kernels.checks import FLOAT_DTYPES, check_planned_for, check_same_device, check_tensor
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.floats import FP8_BY_DTYPE
-from mqa_kernels.runs import Pause
+from mqa_kernels.planning.chunks import Pause
 
 
 class Attention(NamedTuple):
@@ -53,15 +53,16 @@ def attend(
     scoring = scoring or Scoring()
     check_planned_for(cache, plan)
     check_attention_queries(q, plan, scoring)
-    per_head = {"sinks": scoring.sinks, "alibi_slopes": scoring.alibi_slopes}
-    check_same_device(plan.device.torch_device, q=q, cache=cache.keys, out=out, **per_head)
+    check_same_device(plan.device.torch_device, q=q, cache=cache.keys, out=out, **vars(scoring))
     if out is None:
         out = q.new_empty(q.shape, dtype=output_dtype(q))
     check_tensor("out", out, q.shape, FLOAT_DTYPES)
     if not out.is_contiguous():
         raise InvalidArgument(f"out has strides {out.stride()}; it must be contiguous")
 
-    sinks, slopes = (None if x is None else x.contiguous() for x in per_head.values())
+    sinks, slopes = (
+        None if x is None else x.contiguous() for x in (scoring.sinks, scoring.alibi_slopes)
+    )
     scoring = replace(scoring, sinks=sinks, alibi_slopes=slopes)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     backends.load(plan.backend).attend(q.contiguous(), cache, plan, scoring, between_runs, out, lse)

@@ -8,8 +8,9 @@ from mqa_kernels.attention import torch_backend
 from mqa_kernels.attention.cache import KVCache
 from mqa_kernels.attention.plan import AttentionPlan
 from mqa_kernels.attention.scoring import Scoring
+from mqa_kernels.checks import Scalar
 from mqa_kernels.device import Backend, Device
-from mqa_kernels.runs import Pause
+from mqa_kernels.planning.chunks import Pause
 
 
 class AttentionBackend(Protocol):
@@ -32,8 +33,8 @@ class AttentionBackend(Protocol):
         values: torch.Tensor,
         slots: torch.Tensor,
         device: Device,
-        k_descale: float,
-        v_descale: float,
+        k_descale: Scalar,
+        v_descale: Scalar,
     ) -> None:
         """Converts keys and values to the cache's type, and stores them in their slots."""
 

@@ -1,5 +1,6 @@
 """The host's share of attention: checking a batch and dividing it, once for all layers."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -13,10 +14,10 @@ from mqa_kernels.checks import Indices, check_choice, check_int, check_range
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.kv_layout import KVLayout
-from mqa_kernels.rows import MAX_CONTEXT, Rows
-from mqa_kernels.runs import ATTENTION_RUN_FLOPS, cut_runs
-from mqa_kernels.schedule import Groups, Schedule, check_split
-from mqa_kernels.upload import Uploadable
+from mqa_kernels.planning.buffers import Buffers, bucket, padded_lines, padded_tables
+from mqa_kernels.planning.chunks import ATTENTION_CHUNK_FLOPS, cut_chunks
+from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
+from mqa_kernels.planning.schedule import Groups, Schedule, check_split
 
 AttentionKernel: TypeAlias = Literal["unified", "paged_decode"]
 
@@ -34,9 +35,13 @@ class Launch:
     """Unified: a line for each piece of work. Paged decode: a line for each sequence."""
     pieces: int
 
+    def padded(self) -> "Launch":
+        items = padded_lines(self.items, [[0, 0, 0, 0, 0, 0, 0, 0, 1]])
+        return Launch(self.settings, items, len(items))
+
 
 @dataclass(frozen=True)
-class AttentionPlan(Uploadable):
+class AttentionPlan(Buffers):
     rows: Rows
     heads: int
     window: int
@@ -64,6 +69,29 @@ class AttentionPlan(Uploadable):
         return [self.rows.block_tables, self.merges, *(launch.items for launch in self.launches)]
 
     @property
+    def signature(self) -> Hashable:
+        launches = ((launch.settings, launch.pieces) for launch in self.launches)
+        return *(array.shape for array in self.arrays), self.kernel, self.partials, *launches
+
+    @property
+    def graph_bytes(self) -> int:
+        return self.scratch_bytes + 4 * sum(array.size for array in self.arrays)
+
+    @property
+    def is_chunked(self) -> bool:
+        return any(self.cuts)
+
+    def padded(self) -> "AttentionPlan":
+        is_fixed = self.kernel == "paged_decode"
+        return replace(
+            self,
+            rows=replace(self.rows, block_tables=padded_tables(self.rows.block_tables)),
+            launches=self.launches if is_fixed else tuple(map(Launch.padded, self.launches)),
+            merges=padded_lines(self.merges, self.merges[-1:]),  # Merging twice does no harm.
+            partials=bucket(self.partials),
+        )
+
+    @property
     def pair_flops(self) -> int:
         """The work of one row on one key."""
         return 4 * self.heads * self.layout.head_dim
@@ -72,7 +100,7 @@ class AttentionPlan(Uploadable):
     def cuts(self) -> tuple[tuple[int, ...], ...]:
         """For each launch, the items at which a call that pauses starts a new run."""
         most_pairs = len(self.rows) * self.rows.block_tables.shape[1] * self.layout.block_size
-        if self.kernel == "paged_decode" or most_pairs * self.pair_flops <= ATTENTION_RUN_FLOPS:
+        if self.kernel == "paged_decode" or most_pairs * self.pair_flops <= ATTENTION_CHUNK_FLOPS:
             return ((),) * len(self.launches)
         return tuple(map(self._cuts, self.launches))
 
@@ -80,7 +108,7 @@ class AttentionPlan(Uploadable):
         row_count, first_tile, stop_tile = launch.items[:, [1, 5, 6]].T
         pairs = row_count * (stop_tile - first_tile) * launch.settings.tile
         wave = _wave(self.device, launch.settings, self.layout.kv_heads)
-        return cut_runs(pairs * self.pair_flops, wave, ATTENTION_RUN_FLOPS)
+        return cut_chunks(pairs * self.pair_flops, wave, ATTENTION_CHUNK_FLOPS)
 
 
 def _wave(device: Device, settings: TileSettings, kv_heads: int) -> int:

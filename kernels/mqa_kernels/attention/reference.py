@@ -4,8 +4,9 @@ import torch
 
 from mqa_kernels.attention.attend import Attention
 from mqa_kernels.attention.cache import KVCache
-from mqa_kernels.attention.scoring import Scoring
-from mqa_kernels.rows import Rows
+from mqa_kernels.attention.scoring import Scoring, softcap_of
+from mqa_kernels.checks import scalar_value
+from mqa_kernels.planning.rows import Rows
 
 
 def reference_attention(
@@ -29,8 +30,8 @@ def reference_attention(
         keys, values = (part.double().transpose(0, 1) for part in cache.gather(slots))
         scores = (q[row].view(kv_heads, -1, head_dim) @ keys.mT).flatten(0, 1)
         scores *= scoring.score_scale(head_dim)
-        if scoring.softcap:
-            scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+        if (softcap := softcap_of(scoring)) is not None:
+            scores = softcap * torch.tanh(scores / softcap)
         if scoring.alibi_slopes is not None:
             positions = torch.arange(int(rows.starts[row]), int(rows.ends[row]), device=q.device)
             scores += scoring.alibi_slopes.double()[:, None] * (
@@ -38,5 +39,5 @@ def reference_attention(
             )
         lse[row] = torch.cat([scores, sinks[:, None]], dim=1).logsumexp(dim=1)
         weights = (scores - lse[row, :, None]).exp().unflatten(0, (kv_heads, -1))
-        output[row] = (weights @ values).flatten(0, 1) * scoring.v_descale
+        output[row] = (weights @ values).flatten(0, 1) * scalar_value(scoring.v_descale)
     return Attention(output, lse)

@@ -5,11 +5,12 @@ import torch
 
 from mqa_kernels.attention.cache import KVCache
 from mqa_kernels.attention.plan import AttentionPlan
-from mqa_kernels.attention.scoring import Scoring
+from mqa_kernels.attention.scoring import Scoring, softcap_of
+from mqa_kernels.checks import Scalar, scalar_value
 from mqa_kernels.device import Device
 from mqa_kernels.formats.kv_layout import KVLayout
-from mqa_kernels.runs import Pacer, Pause
-from mqa_kernels.schedule import Groups
+from mqa_kernels.planning.chunks import Pacer, Pause
+from mqa_kernels.planning.schedule import Groups
 
 _ROWS_AT_ONCE = 64
 _KEYS_AT_ONCE = 2048
@@ -43,8 +44,8 @@ def attend(
             blocks = tables[sequence, positions // layout.block_size].long()
             keys, values = cache.gather(blocks * layout.block_size + positions % layout.block_size)
             scores = torch.einsum("rhgd,nhd->rhgn", queries, keys)
-            if scoring.softcap:
-                scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+            if (softcap := softcap_of(scoring)) is not None:
+                scores = softcap * torch.tanh(scores / softcap)
             if scoring.alibi_slopes is not None:
                 scores += scoring.alibi_slopes.float().view(*by_kv_head, 1) * (
                     positions - first_new
@@ -55,7 +56,7 @@ def attend(
             shift = log_total.clamp(min=torch.finfo(torch.float32).min)
             mean *= (before - shift).exp()
             mean += torch.einsum("rhgn,nhd->rhgd", (scores - shift).exp(), values)
-        output[rows] = mean.flatten(1, 2) * scoring.v_descale
+        output[rows] = mean.flatten(1, 2) * scalar_value(scoring.v_descale)
         lse[rows] = log_total.flatten(1)
 
 
@@ -65,8 +66,8 @@ def write(
     values: torch.Tensor,
     slots: torch.Tensor,
     device: Device,
-    k_descale: float,
-    v_descale: float,
+    k_descale: Scalar,
+    v_descale: Scalar,
 ) -> None:
     kept = slots >= 0
     keys, *key_scales = _convert(keys[kept], cache.layout, k_descale)
@@ -74,14 +75,14 @@ def write(
     cache.scatter(slots[kept].long(), keys, values, *key_scales, *value_scales)
 
 
-def _convert(vectors: torch.Tensor, layout: KVLayout, descale: float) -> list[torch.Tensor]:
+def _convert(vectors: torch.Tensor, layout: KVLayout, descale: Scalar) -> list[torch.Tensor]:
     """The vectors as the cache stores them, then their scales if it keeps any."""
     if not layout.fp8:
         if layout.dtype == torch.float16:
             vectors = vectors.float().clamp(-65504, 65504)
         return [vectors.to(layout.dtype)]
     vectors = vectors.float()
-    vectors = vectors * vectors.new_tensor(descale).reciprocal()
+    vectors = vectors * (vectors.new_ones(()) * scalar_value(descale)).reciprocal()
     if not layout.token_scales:
         return [layout.fp8.encode(vectors)]
     peaks = vectors.nan_to_num(0, 0, 0).abs().amax(dim=2, keepdim=True)

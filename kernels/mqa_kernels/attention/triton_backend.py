@@ -15,12 +15,14 @@ from mqa_kernels.attention.device_code.paged_decode import paged_decode_kernel
 from mqa_kernels.attention.device_code.unified import unified_kernel
 from mqa_kernels.attention.device_code.write import write_kernel
 from mqa_kernels.attention.plan import AttentionPlan
-from mqa_kernels.attention.scoring import Scoring
+from mqa_kernels.attention.scoring import Scoring, softcap_of
+from mqa_kernels.checks import Scalar
 from mqa_kernels.device import Device
+from mqa_kernels.device_code.factors import Factor
 from mqa_kernels.device_code.jit import in_gluon
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.launch import LaunchSettings, launch
-from mqa_kernels.runs import Pause, in_runs
+from mqa_kernels.planning.chunks import Pause, in_chunks
 
 
 class CacheArgs(NamedTuple):
@@ -32,14 +34,16 @@ class CacheArgs(NamedTuple):
 
 class ScoringArgs(NamedTuple):
     scale: float
-    softcap: float | None
+    q_descale: Factor
+    k_descale: Factor
+    softcap: Factor | None
     alibi_slopes: torch.Tensor | None
 
 
 class ResultArgs(NamedTuple):
     output: torch.Tensor
     lse: torch.Tensor
-    value_scale: float
+    v_descale: Factor
     sinks: torch.Tensor | None
 
 
@@ -103,7 +107,7 @@ def attend(
     decode_fp8 = layout.fp8 not in (None, device.native_fp8)
     query_fp8 = FP8_BY_DTYPE.get(q.dtype)
     tables, merges, *items_by_launch = plan.uploaded
-    result = ResultArgs(output, lse, float(scoring.v_descale), scoring.sinks)
+    result = ResultArgs(output, lse, Factor.of(scoring.v_descale, lse), scoring.sinks)
     partials = PartialArgs(
         lse.new_empty((plan.partials, plan.heads, layout.head_dim)),
         lse.new_empty((plan.partials, plan.heads)),
@@ -112,8 +116,10 @@ def attend(
         q.view(torch.uint8) if query_fp8 else q,
         _cache_args(cache, as_bytes=decode_fp8),
         ScoringArgs(
-            scoring.score_scale(layout.head_dim),
-            float(scoring.softcap) or None,
+            float(Scoring(softmax_scale=scoring.softmax_scale).score_scale(layout.head_dim)),
+            Factor.of(scoring.q_descale, lse),
+            Factor.of(scoring.k_descale, lse),
+            None if (softcap := softcap_of(scoring)) is None else Factor.of(softcap, lse),
             scoring.alibi_slopes,
         ),
         result,
@@ -146,7 +152,7 @@ def attend(
 
             kernel = in_gluon(kernel)
             config = replace(config, layouts=attention_layouts(device.arch, layout, settings))
-        for run in in_runs(items, cuts, pause) if pause and cuts else (items,):
+        for run in in_chunks(items, cuts, pause) if pause and cuts else (items,):
             grid = (share.pieces if run is items else len(run)) * layout.kv_heads
             launch(kernel, grid, device, settings, *tensors, run, *work, body, layout, config)
     merge_settings = LaunchSettings(num_warps=max(2, layout.head_dim // 64))
@@ -162,15 +168,16 @@ def write(
     values: torch.Tensor,
     slots: torch.Tensor,
     device: Device,
-    k_descale: float,
-    v_descale: float,
+    k_descale: Scalar,
+    v_descale: Scalar,
 ) -> None:
     layout = cache.layout
     vectors, config = len(keys) * layout.kv_heads, WriteConfig(*_strides(cache))
+    stand_in = slots.view(torch.float32)
     launch(
         write_kernel, triton.cdiv(vectors, config.tile), device, LaunchSettings(num_warps=2),
         keys, values, slots, vectors, _cache_args(cache, as_bytes=bool(layout.fp8)),
-        k_descale, v_descale, layout, config,
+        Factor.of(k_descale, stand_in), Factor.of(v_descale, stand_in), layout, config,
     )  # fmt: skip
 
 

@@ -23,7 +23,7 @@ from mqa_kernels.conformance.samples import (
 from mqa_kernels.conformance.variants import AttentionVariant
 from mqa_kernels.conformance.verdicts import Check
 from mqa_kernels.device import Backend, Device
-from mqa_kernels.rows import Rows
+from mqa_kernels.planning.rows import Rows
 
 
 class _Shapes(NamedTuple):

@@ -21,7 +21,7 @@ from mqa_kernels.indexer.logits import mqa_logits
 from mqa_kernels.indexer.plan import plan_logits
 from mqa_kernels.indexer.reference import reference_top_k
 from mqa_kernels.indexer.select import plan_select, select
-from mqa_kernels.rows import Rows
+from mqa_kernels.planning.rows import Rows
 
 
 class _Batch(NamedTuple):

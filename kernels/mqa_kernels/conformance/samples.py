@@ -25,7 +25,7 @@ from mqa_kernels.formats.kv_layout import KVLayout
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.reference import reference_logits
 from mqa_kernels.indexer.write import quantize_queries, write_index_keys
-from mqa_kernels.rows import Rows
+from mqa_kernels.planning.rows import Rows
 
 Cache = TypeVar("Cache", IndexCache, KVCache)
 

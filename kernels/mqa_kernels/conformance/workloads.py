@@ -22,7 +22,7 @@ from mqa_kernels.conformance.variants import AttentionVariant, IndexerVariant, R
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.indexer.logits import mqa_logits
 from mqa_kernels.indexer.plan import plan_logits
-from mqa_kernels.rows import Rows
+from mqa_kernels.planning.rows import Rows
 
 WORKLOADS = ("decode", "prefill")
 

@@ -60,5 +60,11 @@ E8M0_ONE = 127
 E8M0_NAN = 255
 
 
+def dtype_named(name: str) -> torch.dtype:
+    """Takes PyTorch's names, and `fp8_` for its `float8_`."""
+    dtype: torch.dtype = getattr(torch, name.replace("fp8_", "float8_"))
+    return dtype
+
+
 def decode_e8m0(exponents: torch.Tensor) -> torch.Tensor:
     return exponents.view(torch.float8_e8m0fnu).float()

@@ -9,7 +9,7 @@ from mqa_kernels.indexer import torch_backend
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan
-from mqa_kernels.runs import Pause
+from mqa_kernels.planning.chunks import Pause
 
 
 class IndexerBackend(Protocol):

@@ -15,7 +15,7 @@ from mqa_kernels.formats.index_layout import (
     scale_offset,
     value_offset,
 )
-from mqa_kernels.rows import CONTIGUOUS_BLOCK
+from mqa_kernels.planning.rows import CONTIGUOUS_BLOCK
 
 _Places: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 

@@ -17,7 +17,7 @@ from mqa_kernels.indexer import backends
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.write import quantize_queries
-from mqa_kernels.runs import Pause
+from mqa_kernels.planning.chunks import Pause
 
 
 def check_index_queries(

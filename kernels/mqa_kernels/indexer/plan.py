@@ -1,6 +1,7 @@
 """The host's share of the logits: checking a batch and dividing it, once for all layers."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,16 +12,16 @@ from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.settings import IndexerSettings, indexer_settings
-from mqa_kernels.rows import MAX_CONTEXT, Rows
-from mqa_kernels.runs import LOGITS_RUN_FLOPS, cut_runs
-from mqa_kernels.schedule import Groups, Schedule, check_split
-from mqa_kernels.upload import Uploadable
+from mqa_kernels.planning.buffers import Buffers, bucket, padded_lines, padded_tables
+from mqa_kernels.planning.chunks import LOGITS_CHUNK_FLOPS, cut_chunks
+from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
+from mqa_kernels.planning.schedule import Groups, Schedule, check_split
 
 MAX_HEADS = 128
 
 
 @dataclass(frozen=True)
-class LogitsPlan(Uploadable):
+class LogitsPlan(Buffers):
     rows: Rows
     heads: int
     width: int
@@ -45,6 +46,27 @@ class LogitsPlan(Uploadable):
         return [self.rows.block_tables, self.items, bounds]
 
     @property
+    def signature(self) -> Hashable:
+        return *(array.shape for array in self.arrays), self.width, self.wide
+
+    @property
+    def graph_bytes(self) -> int:
+        return 4 * sum(array.size for array in self.arrays)
+
+    @property
+    def is_chunked(self) -> bool:
+        return bool(self.cuts)
+
+    def padded(self) -> "LogitsPlan":
+        # The default width grows with each step. One that the caller chose is steady already.
+        return replace(
+            self,
+            rows=replace(self.rows, block_tables=padded_tables(self.rows.block_tables)),
+            items=padded_lines(self.items, [[0, 1, 0, 0, 0]]),
+            width=bucket(self.width) if self.width == self.rows.longest else self.width,
+        )
+
+    @property
     def pair_flops(self) -> int:
         """The work of one row on one key."""
         return 2 * self.heads * self.layout.head_dim
@@ -52,13 +74,13 @@ class LogitsPlan(Uploadable):
     @cached_property
     def cuts(self) -> tuple[int, ...]:
         """The items at which a call that pauses starts a new run."""
-        if len(self.rows) * self.width * self.pair_flops <= LOGITS_RUN_FLOPS:
+        if len(self.rows) * self.width * self.pair_flops <= LOGITS_CHUNK_FLOPS:
             return ()
         tiling = self.settings.wide if self.wide else self.settings.narrow
         _, row_count, _, first_tile, stop_tile = self.items.T
         pairs = row_count * (stop_tile - first_tile) * tiling.tile
         wave = self.device.compute_units * tiling.programs_per_unit
-        return cut_runs(pairs * self.pair_flops, wave, LOGITS_RUN_FLOPS)
+        return cut_chunks(pairs * self.pair_flops, wave, LOGITS_CHUNK_FLOPS)
 
 
 def legacy_split_kv(

@@ -4,7 +4,7 @@ import torch
 
 from mqa_kernels.formats.index_layout import dequantize
 from mqa_kernels.indexer.cache import IndexCache
-from mqa_kernels.rows import Rows
+from mqa_kernels.planning.rows import Rows
 
 
 def reference_logits(

@@ -1,7 +1,7 @@
 """The indexer's whole job: score a batch and keep each row's best keys, in bounded memory."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -16,8 +16,9 @@ from mqa_kernels.indexer.logits import check_index_queries, mqa_logits
 from mqa_kernels.indexer.plan import LogitsPlan, plan_checked_rows
 from mqa_kernels.indexer.settings import IndexerSettings, indexer_settings
 from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan, empty_selection, plan_top_k
-from mqa_kernels.rows import Rows
-from mqa_kernels.schedule import Schedule, check_split
+from mqa_kernels.planning.buffers import bucket, padded_lines
+from mqa_kernels.planning.rows import Rows
+from mqa_kernels.planning.schedule import Schedule, check_split
 
 DEFAULT_SCRATCH_BYTES = 256 << 20
 
@@ -28,6 +29,13 @@ class RowGroup(NamedTuple):
     rows: slice
     logits: LogitsPlan
     top_k: TopKPlan
+
+    def padded(self) -> "RowGroup":
+        logits = replace(self.logits.padded(), width=bucket(self.logits.width))
+        rounds = self.top_k.rounds
+        if len(rounds) == 2:
+            rounds = (padded_lines(rounds[0], [[0, 0, 0, 0]]), rounds[1])
+        return RowGroup(self.rows, logits, replace(self.top_k, rows=logits.rows, rounds=rounds))
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,39 @@ class SelectPlan:
     def scratch_bytes(self) -> int:
         """Device memory that a call takes for logits and candidates."""
         return max(_scratch_bytes(group.top_k) for group in self.groups)
+
+    @property
+    def signature(self) -> Hashable:
+        return tuple(
+            (logits.signature, top_k.is_short, *map(len, top_k.rounds))
+            for _, logits, top_k in self.groups
+        )
+
+    @property
+    def graph_bytes(self) -> int:
+        return self.scratch_bytes + 2 * sum(group.logits.graph_bytes for group in self.groups)
+
+    @property
+    def is_chunked(self) -> bool:
+        return len(self.groups) > 1
+
+    def padded(self) -> "SelectPlan":
+        return replace(self, groups=tuple(group.padded() for group in self.groups))
+
+    def upload(self) -> None:
+        for group in self.groups:
+            group.logits.upload()
+            group.top_k.upload()
+
+    def update(self, other: "SelectPlan") -> None:
+        for group, new in zip(self.groups, other.groups, strict=True):
+            group.logits.update(new.logits)
+            group.top_k.update(new.top_k)
+
+    def shifted(self, first_block: torch.Tensor) -> "SelectPlan":
+        """The slots that top-k returns stay those of one layer."""
+        groups = (group._replace(logits=group.logits.shifted(first_block)) for group in self.groups)
+        return replace(self, groups=tuple(groups))
 
 
 def plan_select(

@@ -7,7 +7,7 @@ from mqa_kernels.device import Backend, Device
 from mqa_kernels.indexer import backends
 from mqa_kernels.indexer.settings import indexer_settings
 from mqa_kernels.indexer.top_k_plan import Selection, empty_selection, plan_top_k
-from mqa_kernels.rows import CONTIGUOUS_BLOCK, Rows
+from mqa_kernels.planning.rows import CONTIGUOUS_BLOCK, Rows
 
 
 def top_k(

@@ -14,8 +14,8 @@ import torch
 from mqa_kernels.checks import Indices, check_int
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.indexer.settings import TopKSettings
-from mqa_kernels.rows import Rows
-from mqa_kernels.upload import Uploadable
+from mqa_kernels.planning.buffers import Buffers
+from mqa_kernels.planning.rows import Rows
 
 MAX_K = 4096
 
@@ -32,7 +32,7 @@ class Selection(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TopKPlan(Uploadable):
+class TopKPlan(Buffers):
     rows: Rows
     k: int
     block_size: int

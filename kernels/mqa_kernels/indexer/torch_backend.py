@@ -9,9 +9,9 @@ from mqa_kernels.formats.index_layout import dequantize
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan
-from mqa_kernels.rows import MAX_CONTEXT
-from mqa_kernels.runs import Pacer, Pause
-from mqa_kernels.schedule import Groups
+from mqa_kernels.planning.chunks import Pacer, Pause
+from mqa_kernels.planning.rows import MAX_CONTEXT
+from mqa_kernels.planning.schedule import Groups
 
 _ROWS_AT_ONCE = 16
 _KEYS_AT_ONCE = 2048

@@ -21,7 +21,7 @@ from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.settings import LogitsSettings, Path
 from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan, empty_selection
 from mqa_kernels.launch import LaunchSettings, launch
-from mqa_kernels.runs import Pause, in_runs
+from mqa_kernels.planning.chunks import Pause, in_chunks
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,9 @@ def logits(
             stages=settings.num_stages,
         )
         kernel, body, config, keys = _in_language(settings, device, config, values)
-        for run in in_runs(items, plan.cuts, pause) if chosen and pause and plan.cuts else (items,):
+        for run in (
+            in_chunks(items, plan.cuts, pause) if chosen and pause and plan.cuts else (items,)
+        ):
             launch(
                 kernel, len(run) if chosen else 0, device, settings,
                 out, out.stride(0), q.view(operand), q_scales, weights, keys, scales,

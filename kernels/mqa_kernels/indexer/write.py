@@ -16,7 +16,7 @@ from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer import backends
 from mqa_kernels.indexer.cache import IndexCache
-from mqa_kernels.slots import Slots
+from mqa_kernels.planning.slots import Slots
 
 KeyScales: TypeAlias = Literal["pow2", "exact"]
 

@@ -50,7 +50,7 @@ class Victim:
             caches.append(pb.CreateCacheResponse.FromString(reply).cache)
         self.seeds = seed_requests(caches)
         (self._registry,) = registries
-        self._caches = {cache.name: cache for cache in self._registry.all()}
+        self._caches = {cache.handle.name: cache for cache in self._registry.all()}
         dice = torch.Generator().manual_seed(0)
         self._pools = {
             n: c.pool.random_(64, generator=dice).clone() for n, c in self._caches.items()
@@ -113,7 +113,7 @@ class Victim:
         return self._judged(_success(getattr(response, response.WhichOneof("outcome")), carrier))
 
     def _contents(self):
-        return {cache.name: cache.pool.numpy().tobytes() for cache in self._registry.all()}
+        return {cache.handle.name: cache.pool.numpy().tobytes() for cache in self._registry.all()}
 
     def _judged(self, outcome):
         before, after = self._pristine, self._contents()

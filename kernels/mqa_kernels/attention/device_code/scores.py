@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from mqa_kernels.attention.device_code.softmax import LN_2, LOG2_E, normalize, store_result, tanh
+from mqa_kernels.device_code.factors import load_factor
 from mqa_kernels.device_code.floats import exponent_of, fp8_to_half, power_of_two
 
 HEADROOM = tl.constexpr(14.0)
@@ -43,12 +44,14 @@ def load_queries(
 
 @triton.jit
 def view_of(factor: tl.tensor, places: tl.tuple, rows: tl.tuple, scoring: tl.tuple) -> tl.tuple:
-    """Each query's scale, slope and end. Row i of the group ends at `first_end + i`."""
+    """Each query's scale, slope and end, and any softcap. Row i ends at `first_end + i`."""
     row, head, _, live = places
     slopes = factor * 0
     if scoring.alibi_slopes is not None:
         slopes = tl.load(scoring.alibi_slopes + head, live, other=0.0).to(tl.float32) * LOG2_E
-    return factor * scoring.scale * LOG2_E, slopes, rows[2] + row
+    scale = load_factor(scoring.q_descale) * load_factor(scoring.k_descale) * scoring.scale
+    softcap = scale if scoring.softcap is None else load_factor(scoring.softcap)
+    return factor * scale * LOG2_E, slopes, rows[2] + row, softcap
 
 
 @triton.jit
@@ -77,14 +80,14 @@ def weigh(
     scoring: tl.tuple,
 ) -> tl.tuple:
     """A tile's weights, the same times their values' scales, and the peak that they are under."""
-    scale, slopes, ends = view
+    scale, slopes, ends, softcap = view
     first_new, window = rows[3], rows[4]
     scores = products * scale[:, None]
     if len(token_scales) > 0:
         key_scales, value_scales = token_scales
         scores *= key_scales[None, :]
     if scoring.softcap is not None:
-        scores = tanh(scores * (1 / scoring.softcap) * LN_2) * scoring.softcap * LOG2_E
+        scores = tanh(scores * (1 / softcap) * LN_2) * softcap * LOG2_E
     if scoring.alibi_slopes is not None:
         scores += slopes[:, None] * (position - first_new)[None, :]
     if at_edge:

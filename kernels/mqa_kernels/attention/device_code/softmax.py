@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from mqa_kernels.device_code.factors import load_factor
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 NO_PEAK = tl.constexpr(-3.0e38)
@@ -42,5 +44,5 @@ def store_result(
         share = tl.exp2(log_total - peak)
         output, log_total = normalize(output * share[:, None], peak, share + tl.exp2(sink - peak))
     pointers = result.output + vector[:, None] * output.shape[1] + dim
-    tl.store(pointers, output * result.value_scale, live[:, None])
+    tl.store(pointers, output * load_factor(result.v_descale), live[:, None])
     tl.store(result.lse + vector, log_total * LN_2, live)

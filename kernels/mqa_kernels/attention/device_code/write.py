@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from mqa_kernels.attention.device_code.tiles import key_offset, scale_offset, value_offset
+from mqa_kernels.device_code.factors import load_factor
 from mqa_kernels.device_code.floats import encode
 from mqa_kernels.device_code.jit import kernel
 
@@ -15,8 +16,8 @@ def write_kernel(
     slots: tl.tensor,  # int32 [tokens]
     vectors: tl.int64,  # tokens * kv_heads
     cache: tl.tuple,
-    key_descale: tl.float32,
-    value_descale: tl.float32,
+    key_descale: tl.tuple,
+    value_descale: tl.tuple,
     LAYOUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
@@ -28,8 +29,8 @@ def write_kernel(
     key = tl.load(keys + vector * LAYOUT.head_dim + dim, live, other=0.0)
     value = tl.load(values + vector * LAYOUT.head_dim + dim, live, other=0.0)
     if LAYOUT.fp8 is not None:
-        key, key_scale = _quantize(key, key_descale, LAYOUT)
-        value, value_scale = _quantize(value, value_descale, LAYOUT)
+        key, key_scale = _quantize(key, load_factor(key_descale), LAYOUT)
+        value, value_scale = _quantize(value, load_factor(value_descale), LAYOUT)
         if LAYOUT.token_scales:
             at = scale_offset(LAYOUT, head, token)
             tl.store(cache.k_scales + block * CONFIG.key_scale_stride + at, key_scale, live)

@@ -17,7 +17,7 @@ from mqa_kernels.conformance.compare import expect_equal
 from mqa_kernels.conformance.samples import poisoned_blocks
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.kv_layout import KVLayout
-from mqa_kernels.rows import Rows
+from mqa_kernels.planning.rows import Rows
 
 _HEADS = 8
 

@@ -17,7 +17,7 @@ from mqa_kernels.indexer.logits import mqa_logits
 from mqa_kernels.indexer.plan import plan_logits
 from mqa_kernels.indexer.select import plan_select, select
 from mqa_kernels.indexer.write import write_index_keys
-from mqa_kernels.rows import Rows
+from mqa_kernels.planning.rows import Rows
 
 _HEADS = 64
 _OUTSIDE = -torch.inf

@@ -1,0 +1,1 @@
+"""The caches on the device, their kinds, and the limits on them."""

@@ -1,0 +1,61 @@
+"""What every kind of cache says about its blocks."""
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import torch
+
+from mqa_kernels import InvalidArgument
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """A family's subclass has the fields of its message, its config entry and its tuning entry.
+
+    Two specs are equal if their bytes mean the same.
+    """
+
+    kind: ClassVar[str]
+    """Its name in messages, metrics and config files."""
+    noun: ClassVar[str]
+    """Its name in a sentence: "an index cache"."""
+
+    def __post_init__(self) -> None:
+        _ = self.block_layout  # Making the layout checks the fields.
+
+    def __str__(self) -> str:
+        return f"{self.noun} with {', '.join(f'{n}={v}' for n, v in self.byte_format.items())}"
+
+    @property
+    def byte_format(self) -> dict[str, Any]:
+        """The fields that decide what the bytes mean."""
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.compare}
+
+    @property
+    def block_layout(self) -> Any:
+        """The kernel library's description of a block."""
+        raise NotImplementedError
+
+    @property
+    def token_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that a write takes, and the shape of one token in each."""
+        raise NotImplementedError
+
+    def wrap(self, blocks: torch.Tensor) -> Any:
+        """The kernel library's cache over uint8 `[num_blocks, block_bytes]`."""
+        raise NotImplementedError
+
+    def with_layout(self, layout: str) -> "Spec":
+        """The same format in another order of bytes, to and from which `reorder` converts."""
+        raise InvalidArgument(f"layout is set; blocks of {self.noun} move only in its own layout")
+
+    def reorders_to(self, other: "Spec") -> bool:
+        return self == other
+
+    def reorder(self, blocks: torch.Tensor, target: "Spec") -> torch.Tensor:
+        return blocks
+
+    @classmethod
+    def from_contiguous(cls, keys: torch.Tensor, scales: torch.Tensor) -> tuple["Spec", Any]:
+        """The spec and the cache of quantised keys that are laid end to end."""
+        raise InvalidArgument(f"cache is an index cache; it must be {cls.noun}")

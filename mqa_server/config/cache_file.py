@@ -1,0 +1,58 @@
+"""The TOML file that declares caches. Each family has a list of tables, `<kind>_caches`."""
+
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, create_model
+
+from mqa_kernels import InvalidArgument
+from mqa_server.caches.registry import check_cache
+from mqa_server.caches.spec import Spec
+from mqa_server.config.schema import Table, read_document, table_of, validate
+from mqa_server.errors import at
+from mqa_server.operations.families import FAMILIES
+from mqa_server.operations.family import CallShape
+from mqa_server.operations.lifecycle import NewCache
+from mqa_server.operations.warmup import check_shapes
+
+VERSION = 1
+
+_LISTS: dict[str, Any] = {
+    f"{kind}_caches": (list[Any], Field([], description=f"[[{kind}_caches]] tables"))
+    for kind in FAMILIES
+}
+_File = create_model("File", __base__=Table, version=(int, ...), **_LISTS)
+
+
+class _Cache(Table):
+    name: str
+    layers: int
+    num_blocks: int
+    warm: list[Any] = Field(default_factory=list)
+
+
+def declared_caches(path: Path) -> list[NewCache]:
+    """The file's caches, family by family. All is checked but whether the server has room."""
+    caches, places = [], dict[str, str]()
+    with at(str(path)):
+        document = validate(_File, read_document(path, tomllib.loads, "TOML", VERSION))
+        for key, family in zip(_LISTS, FAMILIES.values(), strict=True):
+            for number, table in enumerate(getattr(document, key)):
+                with at(place := f"{key}[{number}]"):
+                    caches.append(cache := _cache(table, family.spec))
+                    if (first := places.setdefault(cache.name, place)) != place:
+                        raise InvalidArgument(f"name is {cache.name!r}, which {first} has too")
+    return caches
+
+
+def _cache(given: object, kind: type[Spec]) -> NewCache:
+    table: Any = validate(table_of(kind, _Cache), given)
+    spec, shapes = kind(**{field.name: getattr(table, field.name) for field in fields(kind)}), []
+    check_cache(table.name, spec, table.layers, table.num_blocks)
+    for number, shape in enumerate(table.warm):
+        with at(f"warm[{number}]"):
+            shapes.append(CallShape(**dict(validate(table_of(CallShape), shape))))
+    check_shapes(spec, shapes)
+    return NewCache(table.name, spec, table.layers, table.num_blocks, shapes)

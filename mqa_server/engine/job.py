@@ -1,0 +1,108 @@
+"""What the engine runs, and for whom."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from mqa_kernels import Slots
+from mqa_kernels.planning.buffers import Plan
+from mqa_server.engine.backends import SelfCheck
+from mqa_server.engine.staging import STAGING_BYTES, Bytes, PinnedLane, TensorType
+
+MAX_GRAPH_BYTES = 64 << 20
+"""Graphs keep their plans, and the working memory that they share."""
+
+Results: TypeAlias = dict[str, Any]
+"""Arrays, numbers and other values, each under the name of its field in the reply."""
+
+
+class Inputs(NamedTuple):
+    """A job's arguments, on the device."""
+
+    cache: Any
+    plan: Any
+    slots: Any
+    tensors: Mapping[str, torch.Tensor]
+    pause: Callable[[], None]
+    """To call between the chunks of long work. It lets waiting calls go first."""
+
+
+Run: TypeAlias = Callable[[Inputs], dict[str, torch.Tensor] | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A call that is checked and planned, and lacks only its layer and its tensors' bytes.
+
+    A kernel's job serves every layer of a step. It must not refer to a resident cache's memory,
+    which has to be freed when the cache is deleted.
+    """
+
+    description: str
+    """Names the work in the crash record and the log."""
+    run: Run
+    tensors: Mapping[str, TensorType] = field(default_factory=dict)
+    """What `run` finds in `Inputs.tensors`, the largest first."""
+    layer_data: Callable[[Any], Mapping[str, Bytes]] = lambda call: {}
+    """Checks the values in a call that can differ by layer. Returns the bytes of those tensors."""
+    finish: Callable[[Results], Results] = lambda results: results
+    """Makes the reply's fields of the results, on the host."""
+    self_checks: tuple[SelfCheck, ...] = ()
+    """Kernels that must pass their self-check before this job runs."""
+    inline_cache: Any = None
+    plan: Plan | None = None
+    slots: Slots | None = None
+    unread_tokens: int = 0
+    """How many of the appended tokens no row reads."""
+    reply_bytes: int = 0
+    signature: Hashable = None
+    """What decides the launches, besides the plan. Jobs without one are never graphs."""
+
+    @cached_property
+    def padded_plan(self) -> Plan:
+        assert self.plan is not None
+        return self.plan.padded()
+
+    @cached_property
+    def graph_key(self) -> Hashable:
+        """Equal for jobs that one graph can serve. None for a job that does not suit a graph."""
+        plan, inputs = self.plan, sum(kind.nbytes for kind in self.tensors.values())
+        if (
+            self.signature is None
+            or plan is None
+            or plan.backend == "torch"
+            or not 0 < max(inputs, self.reply_bytes) <= STAGING_BYTES // 2
+            or plan.graph_bytes > MAX_GRAPH_BYTES
+            or plan.is_chunked  # A graph cannot pause for other calls.
+        ):
+            return None
+        return self.signature, plan.backend, self.padded_plan.signature
+
+
+class Stopwatch:
+    """Times the stages of one call, each from the end of the one before."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._started = self._last = time.perf_counter()
+
+    def lap(self, stage: str) -> None:
+        now = time.perf_counter()
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + now - self._last
+        self._last = now
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+
+class Caller(NamedTuple):
+    stopwatch: Stopwatch
+    check_present: Callable[[], None] = lambda: None
+    """Raises if the caller has cancelled, or its deadline has passed."""
+    request_bytes: int = 0
+    lane: PinnedLane | None = None

@@ -1,0 +1,12 @@
+"""The families that the server offers."""
+
+from mqa_server.operations import attention, indexer
+
+FAMILIES = {family.spec.kind: family for family in (indexer.FAMILY, attention.FAMILY)}
+
+KERNELS = {
+    operation.__name__.lower(): (family, operation)
+    for family in FAMILIES.values()
+    for operation in family.operations
+}
+"""By the name that a step's messages, the client's methods and tuning tables give them."""

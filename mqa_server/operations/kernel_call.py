@@ -1,0 +1,180 @@
+"""The checks and the planning that all kernel calls share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from mqa_kernels import MAX_CONTEXT, InvalidArgument, Rows, Slots
+from mqa_kernels.checks import check_int, check_shape
+from mqa_kernels.conformance.variants import Placement, Reader, pool_placement
+from mqa_kernels.planning.buffers import Plan
+from mqa_server.caches.registry import Handle
+from mqa_server.engine.job import Inputs, Job, Results
+from mqa_server.engine.staging import Array, TensorType
+from mqa_server.errors import check_limit
+from mqa_server.operations.call import Call, Executed, InlineCache, Payload, Resources, required
+from mqa_server.operations.family import Family
+
+P = TypeVar("P", bound=Plan)
+
+MAX_TABLE_ENTRIES = 2**26
+
+
+class KernelCall:
+    """A call whose cache and batch are checked. An operation then calls `plan`, and then `job`."""
+
+    def __init__(self, call: Call, family: Family, server: Resources) -> None:
+        self._call, self._family, self._server = call, family, server
+        self.placement: Placement = "apart"
+        self.contiguous_keys: int | None = None
+        # An inline or contiguous cache is still on the host.
+        if isinstance(source := call.cache, Handle):
+            found = server.registry.find(source)
+            self.spec, self.cache = found.spec, found.spec.wrap(found.blocks(0))
+            self.placement = pool_placement(found.pool, server.device)
+        elif isinstance(source, InlineCache):
+            self.spec, count = source.spec, count_blocks(source.blocks, source.spec.block_layout)
+            check_int("the number of blocks", count, 1, 2**31)
+            self.cache = self.spec.wrap(source.blocks.copy().view(count, -1))
+        else:
+            self.spec, self.cache = family.spec.from_contiguous(*map(Payload.copy, source))
+            self.contiguous_keys = source.keys.type.shape[0]
+        if not isinstance(self.spec, family.spec):
+            raise InvalidArgument(f"cache is {self.spec.noun}; it must be {family.spec.noun}")
+        self.q = call.meta("q")
+        check_shape("q", self.q.shape, ("rows", "heads", "head_dim"))
+        num_rows, self.heads, _ = self.q.shape
+        check_limit("the number of rows in q", num_rows, "max_rows", server.limits.max_rows)
+        self._rows_key = (num_rows, self.contiguous_keys)
+        self.rows = call.step.remember("rows", self._rows_key, self._check_batch)
+
+    def plan(self, make: Callable[..., P], variant: Reader, **options: Any) -> P:
+        """The step's plan for these options. The request's split wins, then the tuning table's."""
+        server, execution = self._server, self._call.execution
+        name = type(self._call.operation).__name__.lower()
+        backend, self._self_checks = server.backends.choose(variant, execution.backend)
+        self._description = f"{name} with {backend} on {variant}"
+        split = {"split_kv": execution.split_kv, "schedule": execution.schedule}
+        options |= split | {"heads": self.heads, "backend": backend}
+
+        def work_out() -> P:
+            if not any(split.values()):
+                rows = self.rows.windowed(options.get("window") or MAX_CONTEXT)
+                shape = (self.heads, len(rows), int((rows.ends - rows.starts).max(initial=0)))
+                options.update(server.tuning.choose(name, self.spec, *shape, backend))
+            return make(self.cache, self.rows, device=server.device, **options)
+
+        key = (name, self._rows_key, self.spec, self.cache.num_blocks, *options.values())
+        return self._call.step.remember("plan", key, work_out)
+
+    def job(
+        self,
+        plan: Plan,
+        run: Callable[[Inputs], dict[str, torch.Tensor]],
+        reply_bytes: int,
+        finish: Callable[[Results], Results],
+        layer_types: Mapping[str, TensorType] = {},
+        **more: Any,
+    ) -> Job:
+        """`layer_types` are the tensors that `layer_data` makes. The job includes any append."""
+        call, is_resident = self._call, isinstance(self._call.cache, Handle)
+        types = {name: tensor.type for name, tensor in call.tensors.items()}
+        execution = {"execution": Executed(plan.split_kv, plan.schedule, plan.backend)}
+        job = Job(
+            description=self._description,
+            run=run,
+            tensors={"q": types["q"], **types, **layer_types},
+            finish=lambda results: finish(results) | execution,
+            self_checks=self._self_checks,
+            inline_cache=None if is_resident else self.cache,
+            plan=plan,
+            reply_bytes=reply_bytes,
+            signature=call.signature if is_resident else None,
+            **more,
+        )
+        return self._after_append(job) if call.appends else job
+
+    def _after_append(self, job: Job) -> Job:
+        """The write chooses its own back end, so that appending never changes the kernel's."""
+        step, capacity, size = self._call.step, self.cache.num_slots, self.cache.layout.block_size
+        slots = step.remember(
+            "slots",
+            capacity,
+            lambda: Slots(required("slots", step.slots), capacity, self._server.device),
+        )
+        write = self._family.prepare_write(
+            self._call, self.spec, self.placement, len(slots), self._server
+        )
+
+        def run(inputs: Inputs) -> dict[str, torch.Tensor] | None:
+            write.run(inputs)
+            return job.run(inputs)
+
+        return replace(
+            job,
+            run=run,
+            tensors={**job.tensors, **write.tensors},
+            layer_data=lambda call: {**job.layer_data(call), **write.layer_data(call)},
+            self_checks=write.self_checks + job.self_checks,
+            slots=slots,
+            unread_tokens=step.remember(
+                "unread", (self._rows_key, size), lambda: count_unread(slots, self.rows, size)
+            ),
+        )
+
+    def _check_batch(self) -> Rows:
+        batch: Mapping[str, Array] = self._call.step.batch
+        for name, array in batch.items():
+            check_int(f"the size of {name}", array.size, 0, MAX_TABLE_ENTRIES)
+            entries = (array.shape[0] if array.ndim else 0) - (name == "cu_seqlens_q")
+            check_limit(f"the length of {name}", entries, "max_rows", self._server.limits.max_rows)
+        names = set(batch)
+        if self.contiguous_keys is not None:
+            if names != {"row_starts", "row_ends"}:
+                raise InvalidArgument(
+                    f"the batch has {sorted(names)}; contiguous keys need row_starts and row_ends"
+                )
+            return Rows.contiguous(**batch, num_keys=self.contiguous_keys)
+        if names == {"block_tables", "context_lens"}:
+            return Rows.decode(**batch, num_rows=len(self.q))
+        if names == {"block_tables", "context_lens", "cu_seqlens_q"}:
+            return Rows.prefill(**batch, num_rows=len(self.q))
+        if names == {"block_tables", "row_sequences", "row_starts", "row_ends"}:
+            return Rows.ranges(**batch)
+        raise InvalidArgument(
+            f"the batch has {sorted(names)}; it must have block_tables, with either context_lens "
+            "(and perhaps cu_seqlens_q) or row_sequences, row_starts and row_ends"
+        )
+
+
+def count_blocks(blocks: Payload, layout: Any) -> int:
+    """Takes uint8 of any shape that has the number of blocks first."""
+    meta = blocks.type.meta()
+    if meta.dtype != torch.uint8 or meta.ndim < 2 or meta.shape[1:].numel() != layout.block_bytes:
+        raise InvalidArgument(
+            f"blocks is {str(meta.dtype).removeprefix('torch.')} {list(meta.shape)}; "
+            f"it must be uint8, with {layout.block_bytes} bytes to a block"
+        )
+    return len(meta)
+
+
+def count_unread(slots: Slots, rows: Rows, block_size: int) -> int:
+    """How many slots lie in no sequence, or past the end of their sequence's last row."""
+    is_live = rows.ends > 0
+    sequences, last = rows.sequences[is_live], rows.ends[is_live] - 1
+    # Nearly always, a new token is the last key of its own row.
+    own = rows.block_tables[sequences, last // block_size] * block_size + last % block_size
+    others = np.setdiff1d(slots.host[slots.host >= 0], own, assume_unique=True)
+    if not others.size:
+        return 0
+    lengths = np.zeros(len(rows.block_tables), np.int64)
+    np.maximum.at(lengths, sequences, last + 1)
+    used = lengths[:, None] - np.arange(rows.block_tables.shape[1]) * block_size
+    blocks, filled = rows.block_tables[used > 0], used[used > 0]
+    wanted, places = np.unique(others // block_size, return_inverse=True)
+    most_filled, is_wanted = np.zeros(len(wanted), np.int64), np.isin(blocks, wanted)
+    np.maximum.at(most_filled, wanted.searchsorted(blocks[is_wanted]), filled[is_wanted])
+    return int((others % block_size >= most_filled[places]).sum())

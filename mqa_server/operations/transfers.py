@@ -1,0 +1,137 @@
+"""Writing tokens and moving whole blocks, the same for every kind of cache."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from mqa_kernels import InvalidArgument, Slots
+from mqa_kernels.checks import Shape, check_choice, check_range, check_unique, host_indices
+from mqa_kernels.conformance.variants import pool_placement
+from mqa_server.caches.limits import Limits
+from mqa_server.caches.registry import Cache, Handle
+from mqa_server.caches.spec import Spec
+from mqa_server.engine.job import Inputs, Job, Run
+from mqa_server.engine.staging import TensorType
+from mqa_server.operations.call import Call, Operation, Resources, required
+from mqa_server.operations.families import FAMILIES
+from mqa_server.operations.kernel_call import count_blocks
+
+BLOCK_FORMAT_VERSION = 1
+_TRANSFER_BYTES = 16 << 20
+
+
+def blocks_per_transfer(limits: Limits, spec: Spec) -> int:
+    # The rest of a request is a block id each, and less than 1 KiB.
+    room = min(_TRANSFER_BYTES, limits.max_request_bytes - 1024, limits.max_reply_bytes)
+    return max(1, room // (spec.block_layout.block_bytes + 8))
+
+
+@dataclass(frozen=True)
+class Write(Operation):
+    def prepare(self, call: Call, server: Resources) -> Job:
+        cache = _resident(call, server)
+        capacity = cache.num_blocks * cache.spec.block_layout.block_size
+        slots = Slots(required("slots", call.step.slots), capacity, server.device)
+        placement = pool_placement(cache.pool, server.device)
+        prepare = FAMILIES[cache.spec.kind].prepare_write
+        return replace(prepare(call, cache.spec, placement, len(slots), server), slots=slots)
+
+
+@dataclass(frozen=True)
+class ImportBlocks(Operation):
+    layout: str | None = None
+    block_format_version: int = 1
+    spec: Spec | None = None
+
+    def prepare(self, call: Call, server: Resources) -> Job:
+        check_choice("block_format_version", self.block_format_version, [BLOCK_FORMAT_VERSION])
+        cache = _resident(call, server)
+        layer, theirs = cache.blocks(call.layer or 0), self._spec_of_blocks(cache.spec)
+        blocks = required("blocks", call.tensors.get("blocks"))
+        count = count_blocks(blocks, theirs.block_layout)
+        ids = _block_ids(call, "block_ids", cache, (count,), distinct=True)
+
+        def run(inputs: Inputs) -> None:
+            sent = inputs.tensors
+            layer[sent["ids"]] = theirs.reorder(sent["blocks"].flatten(1), cache.spec)
+
+        return _job("ImportBlocks", run, {"blocks": blocks.type}, ids=ids)
+
+    def _spec_of_blocks(self, ours: Spec) -> Spec:
+        theirs = self.spec or (ours.with_layout(self.layout) if self.layout else ours)
+        if self.layout and theirs != theirs.with_layout(self.layout):
+            raise InvalidArgument(f"layout is {self.layout!r}, but the blocks are of {theirs}")
+        if not theirs.reorders_to(ours):
+            raise InvalidArgument(
+                f"the blocks are of {theirs}; they cannot be converted exactly for {ours}"
+            )
+        return theirs
+
+
+@dataclass(frozen=True)
+class ExportBlocks(Operation):
+    layout: str | None = None
+
+    def prepare(self, call: Call, server: Resources) -> Job:
+        cache = _resident(call, server)
+        layer, ours = cache.blocks(call.layer or 0), cache.spec
+        theirs = ours.with_layout(self.layout) if self.layout else ours
+        ids = _block_ids(call, "block_ids", cache, ("n",), distinct=False)
+        server.limits.check_reply(len(ids) * ours.block_layout.block_bytes)
+
+        def run(inputs: Inputs) -> dict[str, torch.Tensor]:
+            return {"blocks": ours.reorder(layer[inputs.tensors["ids"]], theirs)}
+
+        job = _job("ExportBlocks", run, {}, ids=ids)
+        return replace(job, finish=lambda results: results | {"spec": theirs})
+
+
+@dataclass(frozen=True)
+class CopyBlocks(Operation):
+    def prepare(self, call: Call, server: Resources) -> Job:
+        cache = _resident(call, server)
+        layers = cache.pool if call.layer is None else cache.blocks(call.layer)[None]
+        sources = _block_ids(call, "source_ids", cache, ("n",), distinct=False)
+        targets = _block_ids(call, "target_ids", cache, sources.shape, distinct=True)
+        block_bytes, room = cache.spec.block_layout.block_bytes, server.limits.max_scratch_bytes
+        # Blocks pass through scratch memory. If some are both read and written, all must at once.
+        overlap = torch.isin(sources, targets).any()
+        size = max(1, len(sources) if overlap else min(len(sources), room // block_bytes))
+        server.limits.check_scratch(size * block_bytes)
+
+        def run(inputs: Inputs) -> None:
+            chunks = [ids.split(size) for ids in inputs.tensors.values()]
+            for some in layers.split(room // (size * block_bytes)):
+                for read, written in zip(*chunks, strict=True):
+                    some[:, written] = some[:, read]
+                    inputs.pause()
+
+        return _job("CopyBlocks", run, {}, sources=sources, targets=targets)
+
+
+TRANSFERS = (Write, ImportBlocks, ExportBlocks, CopyBlocks)
+
+
+def _resident(call: Call, server: Resources) -> Cache:
+    assert isinstance(call.cache, Handle)
+    return server.registry.find(call.cache)
+
+
+def _block_ids(
+    call: Call, name: str, cache: Cache, shape: Shape, *, distinct: bool
+) -> torch.Tensor:
+    ids = host_indices(name, required(name, call.tensors.get(name)).array(), shape)
+    check_range(name, ids, 0, cache.num_blocks - 1)
+    if distinct:
+        check_unique(name, ids)
+    return torch.from_numpy(ids)
+
+
+def _job(name: str, run: Run, tensors: dict[str, TensorType], **ids: torch.Tensor) -> Job:
+    """The device gets the checked copies of the block ids, not those in the request."""
+    return Job(
+        description=name,
+        run=run,
+        tensors=tensors | {name: TensorType(x.dtype, (len(x),)) for name, x in ids.items()},
+        layer_data=lambda _: {name: x.numpy().tobytes() for name, x in ids.items()},
+    )

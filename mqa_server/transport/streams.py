@@ -1,0 +1,172 @@
+"""The calls of one stream or lane, and the steps that they share."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.carriers import Carrier, SharedMemory, decode
+from mqa_client.wire.steps import STEPS_PER_STREAM
+from mqa_kernels import InvalidArgument
+from mqa_kernels.checks import check_int
+from mqa_server.engine.job import Caller, Stopwatch
+from mqa_server.engine.staging import PinnedLane
+from mqa_server.errors import Cancelled, Expired, LimitExceeded, Stopping, check_limit
+from mqa_server.operations.call import Step
+from mqa_server.operations.families import KERNELS
+from mqa_server.transport.calls import Calls
+from mqa_server.transport.decode import decode_step
+from mqa_server.transport.outcomes import Origin, Outcomes
+
+
+class Stream:
+    def __init__(
+        self,
+        calls: Calls,
+        outcomes: Outcomes,
+        origin: Origin,
+        is_connected: Callable[[], bool],
+        memory: memoryview | None,
+    ) -> None:
+        self._calls = calls
+        self._outcomes = outcomes
+        self._origin = origin
+        self._count = 0
+        self._is_connected = is_connected
+        self._steps: dict[int, Step] = {}
+        self._lane = None if memory is None else SharedMemory(memory)
+        self.pinned: PinnedLane | None = None
+        self.is_busy = False
+        self.is_stopping = False
+
+    def answers(self, requests: Iterable[bytes | LimitExceeded]) -> Iterator[bytes]:
+        """A request that was too large to keep arrives as its error."""
+        for request in requests:
+            self.is_busy = True
+            self._count += 1
+            yield self._answer(request)
+            self.is_busy = False
+            if self.is_stopping:
+                raise Stopping("the server is stopping")
+
+    def _answer(self, data: bytes | LimitExceeded) -> bytes:
+        """From a `RunStepsRequest` to its `RunStepsResponse`."""
+        name, stopwatch, response = "RunSteps", Stopwatch(), pb.RunStepsResponse()
+        try:
+            request, codec, size = self._read(data)
+            step, kind = self._step(request), request.WhichOneof("call")
+            if kind is None:
+                raise InvalidArgument(f"call is missing; it must be one of {', '.join(KERNELS)}")
+            name = KERNELS[kind][1].__name__
+            caller = Caller(stopwatch, self._presence(request.timeout), size, self.pinned)
+            messages = getattr(request, kind), getattr(response, kind)
+            step_of = None if step is None else partial(_open_step, step)
+            self._calls.answer(name, *messages, codec, caller, step_of)
+            self._outcomes.succeeded(name, stopwatch.elapsed, self._call_origin)
+            return codec.encode(response)
+        except Exception as error:
+            origin = self._call_origin()
+            code, message = self._outcomes.failed(name, error, origin)
+            failure = pb.Failure(code=code.value[0], message=message, request_id=origin.request_id)
+            return pb.RunStepsResponse(failure=failure).SerializeToString()
+
+    def _read(self, data: bytes | LimitExceeded) -> tuple[pb.RunStepsRequest, Carrier, int]:
+        try:
+            if isinstance(data, LimitExceeded):
+                raise data
+            request, codec = decode(pb.RunStepsRequest, data)
+        except Exception:
+            self._steps.clear()  # It may have been meant to replace any of them.
+            raise
+        return request, self._lane or codec, len(data)
+
+    def _call_origin(self) -> Origin:
+        return self._origin._replace(request_id=f"{self._origin.request_id}/{self._count}")
+
+    def _step(self, request: pb.RunStepsRequest) -> Step | None:
+        if not request.HasField("step"):
+            if request.HasField("open"):
+                raise InvalidArgument("step is missing; open needs a place")
+            return None
+        if request.HasField("open"):
+            place = check_int("step", request.step, 0, STEPS_PER_STREAM - 1)
+            self._steps.pop(place, None)  # If the new one is refused, the old must not stand in.
+            self._steps[place] = decode_step(request.open)
+        if request.step not in self._steps:
+            raise InvalidArgument(f"step is {request.step}; no step has been opened there")
+        return self._steps[request.step]
+
+    def _presence(self, timeout: float) -> Callable[[], None]:
+        deadline = time.monotonic() + timeout
+
+        def check() -> None:
+            if timeout and time.monotonic() > deadline:
+                raise Expired("the call's deadline passed while it waited")
+            if not self._is_connected():
+                raise Cancelled("the caller left while the call waited")
+
+        return check
+
+
+def _open_step(step: Step, own: pb.Step) -> Step:
+    if own.batch.ListFields() or own.HasField("slots"):
+        raise InvalidArgument("the call has a batch or slots; in a step, they are the step's")
+    return step
+
+
+class Streams:
+    """The open streams and lanes. Each takes a thread, so their number is bounded."""
+
+    def __init__(self, calls: Calls, outcomes: Outcomes, limit: int) -> None:
+        self._calls = calls
+        self._outcomes = outcomes
+        self._limit = limit
+        self._changed = threading.Condition()
+        self._hang_ups: dict[Stream, Callable[[], object]] = {}
+        self._stopped = False
+
+    def __len__(self) -> int:
+        return len(self._hang_ups)
+
+    def check_room(self) -> None:
+        if self._stopped:
+            raise Stopping("the server is stopping")
+        check_limit("the number of streams and lanes", len(self) + 1, "max_streams", self._limit)
+
+    @contextmanager
+    def open(
+        self,
+        origin: Origin,
+        is_connected: Callable[[], bool],
+        hang_up: Callable[[], object],
+        memory: memoryview | None = None,
+    ) -> Iterator[Stream]:
+        stream = Stream(self._calls, self._outcomes, origin, is_connected, memory)
+        with self._changed:
+            self.check_room()
+            self._hang_ups[stream] = hang_up
+        try:
+            with self._calls.pipeline.engine.pinning(memory) as stream.pinned:
+                yield stream
+        finally:
+            with self._changed:
+                del self._hang_ups[stream]
+                self._changed.notify_all()
+
+    def drain(self, seconds: float) -> None:
+        """Ends each stream after its call under way, and those that are left after `seconds`."""
+        with self._changed:
+            self._stopped = True
+            for stream, hang_up in self._hang_ups.items():
+                stream.is_stopping = True
+                if not stream.is_busy:
+                    hang_up()
+            self.wait_until_closed(seconds)
+            for hang_up in self._hang_ups.values():
+                hang_up()
+
+    def wait_until_closed(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._hang_ups, seconds)
