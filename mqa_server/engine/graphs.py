@@ -104,7 +104,7 @@ class Graphs:
         if graph.loaded is not job:
             captured.inputs.plan.update(job.padded_plan)
             if job.slots is not None:
-                captured.inputs.slots.update(job.slots)
+                captured.inputs.slots.uploaded[0].copy_(job.slots.uploaded[0])
             graph.loaded = job
         first_block = layer * cache.padded_pool.shape[1]
         self._layer_start[:] = first_block, first_block * cache.spec.block_layout.block_size
@@ -142,13 +142,9 @@ class Graphs:
         }
         # The graph gets buffers of its own, which later steps overwrite.
         plan = job.plan.padded()
-        slots = (
-            None if job.slots is None else Slots(job.slots.host, job.slots.capacity, plan.device)
-        )
+        plan.upload()
+        slots = None if job.slots is None else job.slots.reading([job.slots.uploaded[0].clone()])
         inputs = Inputs(None, plan, slots, tensors, lambda: None)
-        for part in (plan, slots):
-            if part is not None:
-                part.upload()
         first_block, first_slot = _LAYER_START.view(self._inputs, 0)
         with capturing(self._stream, self._latest.pool() if self._latest else None) as graph:
             self._inputs[: starts[0]].copy_(self._in.pinned[: starts[0]], non_blocking=True)
@@ -156,7 +152,7 @@ class Graphs:
                 inputs._replace(
                     cache=cache.spec.wrap(cache.padded_pool.flatten(0, 1)),
                     plan=plan.shifted(first_block),
-                    slots=None if slots is None else slots.shifted(first_slot),
+                    slots=None if slots is None else _shifted(slots, first_slot),
                 )
             )
             assert results is not None
@@ -172,3 +168,8 @@ class Graphs:
         return _Captured(
             graph, inputs, starts, bytes_of(next(iter(tensors.values()))), first, places
         )
+
+
+def _shifted(slots: Slots, first: torch.Tensor) -> Slots:
+    (ids,) = slots.uploaded
+    return slots.reading([ids.where(ids < 0, ids + first)])

@@ -1,5 +1,8 @@
 """Where a write puts its tokens."""
 
+import copy
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -7,10 +10,9 @@ import torch
 from mqa_kernels.checks import IndexLike, Indices, check_range, check_unique, host_indices
 from mqa_kernels.device import Device
 from mqa_kernels.errors import InvalidArgument
-from mqa_kernels.planning.buffers import Buffers
 
 
-class Slots(Buffers):
+class Slots:
     """Checked slots, `block * block_size + position`, that every layer of a step can reuse.
 
     A token whose slot is -1 is skipped. No other slot may appear twice.
@@ -41,6 +43,12 @@ class Slots(Buffers):
     def arrays(self) -> list[Indices]:
         return [self.host]
 
-    def shifted(self, first: torch.Tensor) -> Self:
-        (slots,) = self.uploaded
-        return self.reading([slots.where(slots < 0, slots + first)])
+    @cached_property
+    def uploaded(self) -> list[torch.Tensor]:
+        return self.device.upload(self.host)
+
+    def reading(self, tensors: Sequence[torch.Tensor]) -> Self:
+        """A copy whose writes read these in place of `arrays`."""
+        other = copy.copy(self)
+        vars(other)["uploaded"] = list(tensors)
+        return other
