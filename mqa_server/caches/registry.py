@@ -21,7 +21,7 @@ MAX_NAME_LENGTH = 128
 MAX_LAYERS = 1024
 
 _LAYER_ALIGNMENT = 16
-"""Triton compiles a kernel again for a pointer that is not so aligned."""
+"""Triton compiles a second binary for a pointer that is not 16-byte aligned."""
 
 
 class Handle(NamedTuple):
@@ -47,7 +47,7 @@ class Cache:
 
     @cached_property
     def padded_slots(self) -> int:
-        """In all layers together."""
+        """The slots of all layers together, padding included."""
         return int(self.padded_pool.shape[:2].numel() * self.spec.block_layout.block_size)
 
     def check_layer(self, layer: int) -> int:
@@ -58,7 +58,7 @@ class Cache:
 
 
 def check_cache(name: str, spec: Spec, layers: int, num_blocks: int) -> None:
-    """All that can be checked of a new cache without a server."""
+    """The checks of a new cache that do not depend on the server's limits or other caches."""
     check_int("layers", layers, 1, MAX_LAYERS)
     check_int("num_blocks", num_blocks, 1, 2**31 // spec.block_layout.block_size - 1)
     _checked_name(name)

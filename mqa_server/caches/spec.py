@@ -10,9 +10,8 @@ from mqa_kernels import InvalidArgument
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """A family's subclass has the fields of its message, its config entry and its tuning entry.
-
-    Two specs are equal if their bytes mean the same.
+    """Each family has a subclass, whose field names are used in its protobuf message, in config
+    files and in tuning tables. Two specs are equal if their blocks have the same byte format.
     """
 
     kind: ClassVar[str]
@@ -46,7 +45,7 @@ class Spec:
         raise NotImplementedError
 
     def with_layout(self, layout: str) -> "Spec":
-        """The same format in another order of bytes, to and from which `reorder` converts."""
+        """This spec with another layout. `reorder` converts blocks between the two."""
         raise InvalidArgument(f"layout is set; blocks of {self.noun} move only in its own layout")
 
     def reorders_to(self, other: "Spec") -> bool:

@@ -145,7 +145,7 @@ def _run_together(loads: list[Workload], path: str, calls: int) -> list[Sample]:
 
 def _run(load: Workload, path: str, calls: int, stop: threading.Event) -> list[Sample]:
     samples: list[Sample] = []
-    # Calls are timed end to end, so that a step's first pays for changing steps.
+    # Each call is timed from the end of the last, so a step's first call includes opening the step.
     last = perf_counter()
     while len(samples) < calls and not stop.is_set():
         with load.step(path) as call:

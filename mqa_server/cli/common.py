@@ -43,14 +43,14 @@ def access_of(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_output(path: Path) -> None:
-    """For before the work whose result it will hold."""
+    """Refuses an output file that cannot be written, before any long work starts."""
     if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise InvalidArgument(f"output is {path}; it must be in a directory that can be written")
 
 
 @contextmanager
 def exit_on(*kinds: type[Exception]) -> Iterator[None]:
-    """These errors are the user's to mend, and need a line, not a traceback."""
+    """Prints these errors as one line, without a traceback, and exits with status 1."""
     try:
         yield
     except kinds as error:
@@ -60,7 +60,7 @@ def exit_on(*kinds: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def interrupt_on_sigterm() -> Iterator[None]:
-    """So that a command that is told to stop still cleans up."""
+    """Turns SIGTERM into `KeyboardInterrupt`, so that the command still cleans up."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

@@ -111,7 +111,7 @@ def _attention(client: Client, tables: torch.Tensor) -> Iterator[Check]:
 
 
 def _warm(call: Callable[..., Any], **arguments: object) -> Any:
-    """The second call's result: the first compiles."""
+    """Calls twice and returns the second result, because the first call compiles."""
     call(**arguments)
     return call(**arguments)
 

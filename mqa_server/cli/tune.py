@@ -74,7 +74,7 @@ def tune(
         splits = [check_int("split_kv", split, 1, MAX_SPLIT_KV) for split in split_kv or SPLITS]
         choices = _choices(operation, splits)
         arch = client.info().arch
-        _open_table(output, arch)  # A bad file is better found before the sweep.
+        _open_table(output, arch)  # Refuse a bad file before the sweep.
 
         trials = {}
         with Progress(console=Console(stderr=True)) as progress:
@@ -103,7 +103,7 @@ def _key(shape: Shape) -> Key:
 
 
 def _choices(operation: str, splits: list[int]) -> list[dict[str, Any]]:
-    """The default comes first. It is named, so that a table on the server has no say."""
+    """The default comes first. It is sent explicitly, to override the server's tuning table."""
     schedules = [{"schedule": name} for name in KERNELS[operation][1].schedules]
     return [*schedules, *({"split_kv": split} for split in sorted(set(splits)))]
 

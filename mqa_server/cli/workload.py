@@ -120,7 +120,7 @@ class Workload:
 
     @contextmanager
     def step(self, path: str) -> Iterator[Callable[..., Any]]:
-        """Gives a function like `call`, for a path. The client must be `connect`'s for it."""
+        """Yields a function like `call` that uses `path`. The client must come from `connect`."""
         if path == "unary":
             yield self.call
             return
@@ -148,7 +148,7 @@ def temporary_workload(client: Client, shape: Shape, seed: int = 0) -> Iterator[
         _fill(cache, shape, limits, random)
         yield Workload(shape, cache, _batch(shape, random), _arguments(shape, random))
     finally:
-        # By name, since an interrupted creation may have gone through.
+        # By name, because the cache may exist even if `create` was interrupted.
         with suppress(NotFound):
             client.delete_cache(name)
 
@@ -177,7 +177,7 @@ def _fill(cache: Any, shape: Shape, limits: Limits, random: np.random.Generator)
 
 
 def _batch(shape: Shape, random: np.random.Generator) -> dict[str, Array]:
-    # A sequence takes neighbouring blocks, so that it holds as few copies of one as can be.
+    # `_fill` repeats its data. Neighbouring blocks give a sequence the fewest repeated keys.
     blocks = np.arange(shape.num_blocks, dtype=np.int32).reshape(shape.batch, -1)
     tables = random.permuted(blocks, axis=1)
     batch = {"block_tables": tables, "context_lens": np.full(shape.batch, shape.context, np.int32)}

@@ -2,6 +2,7 @@
 
 import tomllib
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,10 @@ class _Cache(Table):
 
 
 def declared_caches(path: Path) -> list[NewCache]:
-    """The file's caches, family by family. All is checked but whether the server has room."""
+    """The file's caches, family by family. Only the server's limits are left to check."""
     caches, places = [], dict[str, str]()
     with at(str(path)):
-        document = validate(_File, read_document(path, tomllib.loads, "TOML", VERSION))
+        document = validate(_File, read_document(partial(_read, path), "TOML in UTF-8", VERSION))
         for key, family in zip(_LISTS, FAMILIES.values(), strict=True):
             for number, table in enumerate(getattr(document, key)):
                 with at(place := f"{key}[{number}]"):
@@ -45,6 +46,10 @@ def declared_caches(path: Path) -> list[NewCache]:
                     if (first := places.setdefault(cache.name, place)) != place:
                         raise InvalidArgument(f"name is {cache.name!r}, which {first} has too")
     return caches
+
+
+def _read(path: Path) -> Any:
+    return tomllib.loads(path.read_text(encoding="utf-8-sig"))
 
 
 def _cache(given: object, kind: type[Spec]) -> NewCache:

@@ -1,8 +1,7 @@
-"""Checks what users' files hold, with pydantic, and words its errors like all our others."""
+"""Validates users' files with pydantic. Errors name the key, its value and what is allowed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields
-from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
@@ -28,14 +27,14 @@ class Table(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
-def read_document(path: Path, parse: Callable[[str], Any], language: str, version: int) -> Any:
-    """The version is checked before all else, since another version may have other keys."""
+def read_document(read: Callable[[], Any], language: str, version: int) -> Any:
+    """`read` parses the file. Its version is checked first, as another may have other keys."""
     try:
-        document = parse(path.read_text(encoding="utf-8-sig"))
+        document = read()
     except OSError as error:
         raise InvalidArgument(f"cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"is not {language} in UTF-8: {error}") from None
+        raise InvalidArgument(f"is not {language}: {error}") from None
     if isinstance(document, dict):
         found = document.get("version")
         if type(found) is not int or found != version:
@@ -46,7 +45,7 @@ def read_document(path: Path, parse: Callable[[str], Any], language: str, versio
 
 
 def table_of(kind: Any, base: type[Table] = Table) -> type[Table]:
-    """A table with the keys of `base`, and a dataclass's fields."""
+    """A pydantic model with the keys of `base` and the fields of the dataclass `kind`."""
     types = get_type_hints(kind)
     keys: Any = {
         field.name: (types[field.name], ... if field.default is MISSING else field.default)
@@ -59,7 +58,7 @@ def validate(table: type[M], given: object) -> M:
     try:
         return table.model_validate(given)
     except ValidationError as invalid:
-        # A misspelt key is also a missing one. The spelling is the better thing to report.
+        # A misspelt key gives two errors, unknown and missing. The unknown key says more.
         error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
         raise InvalidArgument(_describe(error, table)) from None
 

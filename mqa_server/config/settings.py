@@ -30,7 +30,7 @@ class Config:
     metrics_port: int = 9464
     device: str = "auto"
     backend: Backend | Literal["auto"] = "auto"
-    """For calls that name none. "auto" is the fastest that passes its check."""
+    """For calls that name no back end. "auto" takes the fastest that passes its self-check."""
     decode_kernel: AttentionKernel | None = None
     """The default is what `ATOM_TOGGLES` say, and "unified" if neither is set."""
     graphs: bool = True
@@ -65,7 +65,8 @@ class Config:
         check_choice("decode_kernel", self.decode_kernel, (None, "unified", "paged_decode"))
         for name in ("port", "metrics_port"):
             check_int(name, getattr(self, name), 0, 65535)
-        # Protobuf cannot hold 2 GiB, and on AMD such a tensor takes another, unchecked binary.
+        # A protobuf message must be under 2 GiB. So must a tensor on AMD GPUs: for a larger one,
+        # Triton compiles another binary, which has had no self-check.
         for name in ("max_request_bytes", "max_reply_bytes", "lane_bytes"):
             check_int(name, getattr(self, name), 4096, 2000 * MIB)
         check_int("max_scratch_bytes", self.max_scratch_bytes, 1, 2000 * MIB)
@@ -91,7 +92,7 @@ def find_device(name: str) -> Device:
 
 
 def unseen_gpu() -> str | None:
-    """What is amiss, if a GPU's device files exist and yet torch counts no GPU."""
+    """A message for the user if a GPU's device files exist but torch finds no GPU."""
     files = [str(path) for path in GPU_DEVICE_FILES if path.exists()]
     if not files or torch.cuda.device_count():
         return None
@@ -104,7 +105,7 @@ def unseen_gpu() -> str | None:
 def triton_version(device: Device) -> str:
     if device.arch == "cpu":
         return ""
-    import triton  # Late, because only Linux has it.
+    import triton  # Imported here, because a CPU install may not have it.
 
     return str(triton.__version__)
 

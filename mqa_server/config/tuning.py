@@ -30,7 +30,7 @@ class Key(NamedTuple):
     rows: int
     longest: int
     backend: Backend | None = None
-    """None serves any back end that has no entry of its own."""
+    """With None, the entry is for every back end that has no entry of its own."""
 
 
 class _File(Table):
@@ -64,7 +64,7 @@ class TuningTable:
         longest: int,
         backend: Backend | None = None,
     ) -> dict[str, Any]:
-        """Arguments for a plan, or none. `longest` is the most keys that a row sees."""
+        """The entry's plan arguments, if there is one. `longest` is the most keys a row sees."""
         key = Key(operation, spec, heads, bucket(int(rows)), bucket(int(longest)))
         return dict(self.entries.get(key._replace(backend=backend)) or self.entries.get(key, {}))
 
@@ -76,7 +76,9 @@ class TuningTable:
     def read(cls, path: Path, arch: str) -> "TuningTable":
         table = cls()
         with at(f"tuning table {path}"):
-            document = validate(_File, read_document(path, json.loads, "JSON", VERSION))
+            # Given bytes, json also reads UTF-16, which PowerShell writes.
+            parsed = read_document(lambda: json.loads(path.read_bytes()), "JSON", VERSION)
+            document = validate(_File, parsed)
             if document.arch != arch:
                 wanted = f"the device's, {arch!r}{case_hint(document.arch, [arch])}"
                 raise InvalidArgument(f"arch is {document.arch!r}; it must be {wanted}")

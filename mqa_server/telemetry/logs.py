@@ -10,7 +10,7 @@ LogLevel: TypeAlias = Literal["debug", "info", "warning", "error"]
 
 
 def log_to_stderr(form: LogFormat, level: LogLevel) -> None:
-    # Both escape what a field holds, so that no caller's text can pass for a line of its own.
+    # Both renderers escape field values, so that a caller's text cannot forge a log line.
     renderer = (
         structlog.processors.JSONRenderer()
         if form == "json"
@@ -24,7 +24,7 @@ def log_to_stderr(form: LogFormat, level: LogLevel) -> None:
                 structlog.processors.TimeStamper("iso"),
                 structlog.stdlib.add_log_level,
                 structlog.stdlib.ExtraAdder(),
-                structlog.processors.format_exc_info,  # Plain: richer ones show local variables.
+                structlog.processors.format_exc_info,  # Rich tracebacks would print local values.
             ],
         )
     )

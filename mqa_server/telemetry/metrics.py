@@ -13,7 +13,7 @@ from mqa_kernels.conformance.variants import FAMILIES
 
 # 10 µs to 50 s
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-5, 2) for step in (1, 2, 5)]
-_WATCHED = ("OK", "INTERNAL", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED")
+_ALERTED_STATUSES = ("OK", "INTERNAL", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED")
 
 
 class Metrics:
@@ -108,10 +108,10 @@ class Metrics:
             "mqa_device_memory_limit_bytes", "The device's memory.", registry=registry
         )
         # Counters start at 0, or an alert on an increase would miss the first.
-        for labels in product(OPERATIONS, _WATCHED):
+        for labels in product(OPERATIONS, _ALERTED_STATUSES):
             self.requests.labels(*labels)
         self._compiles_seen = compile_count()
-        # Looking labels up takes longer than observing.
+        # Cached, because `labels()` takes longer than recording the value.
         self._labelled = cache(lambda metric, *labels: metric.labels(*labels))
 
     def declare_backends(self, backends: Iterable[str]) -> None:

@@ -41,7 +41,8 @@ class TokenCheck(grpc.ServerInterceptor):
         def refuse(_: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
             self._outcomes.abort(_LABELS.get(method, "other"), error, context)
 
-        return grpc.stream_stream_rpc_method_handler(refuse)  # This arity answers any other.
+        # A stream-stream handler can answer unary calls too.
+        return grpc.stream_stream_rpc_method_handler(refuse)
 
     def _accepts(self, header: str) -> bool:
         scheme, _, offered = header.encode(errors="replace").partition(b" ")
@@ -50,7 +51,7 @@ class TokenCheck(grpc.ServerInterceptor):
 
 
 def _answering_at_once(check: Any) -> Any:
-    """To wait for the request would let a stranger keep a thread, by never sending it."""
+    """Ignores the request: a caller without a token could hold a thread by never sending it."""
     return grpc.stream_stream_rpc_method_handler(
         lambda _, context: iter([check.unary_unary(health_pb2.HealthCheckRequest(), context)]),
         response_serializer=check.response_serializer,
@@ -58,7 +59,7 @@ def _answering_at_once(check: Any) -> Any:
 
 
 def tls_credentials(config: Config) -> grpc.ServerCredentials | None:
-    """Each new connection gets what the files hold at that time."""
+    """Changed certificate files apply to new connections, without a restart."""
     ca_file = config.tls_client_ca_file
     if config.tls_cert_file is None and config.tls_key_file is None and ca_file is None:
         return None

@@ -19,7 +19,7 @@ OPERATIONS: dict[str, type[Operation]] = {
     operation.__name__: operation
     for operation in (*(kernel for _, kernel in KERNELS.values()), *TRANSFERS)
 }
-"""By the name of their RPC."""
+"""The operations that use the device, by the name of their RPC."""
 
 _SMALL_STEP_BYTES = 1 << 20
 
@@ -48,6 +48,6 @@ class Calls:
         self._metrics.observe_results(name, results, caller.stopwatch.seconds)
 
     def _own_step(self, step: pb.Step) -> Step:
-        """Unary callers send a step's batch with each layer. It is still planned only once."""
+        """Unary callers repeat a batch for each layer. Reusing its `Step` reuses its plans."""
         data = step.SerializeToString()
         return self._recent_step(data) if len(data) <= _SMALL_STEP_BYTES else decode_step(step)

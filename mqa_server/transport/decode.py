@@ -32,7 +32,7 @@ from mqa_server.operations.families import FAMILIES
 from mqa_server.operations.family import CallShape
 
 _GROUPS = ("queries", "append", "tokens")
-"""Messages whose fields count as the request's own."""
+"""Nested messages whose fields are flattened into the request's."""
 
 
 def decode_call(
@@ -41,7 +41,7 @@ def decode_call(
     memory: memoryview | None,
     step_of: Callable[[pb.Step], Step],
 ) -> Call:
-    """`memory` is what the tensors' regions point into. `step_of` takes the batch and the slots."""
+    """Tensors' regions point into `memory`. `step_of` finds the `Step` for a batch and slots."""
     given = dict(_given(request))
     execution = Execution(**dict(_given(given.pop("execution", None))))
     if "backend" in given:
@@ -97,7 +97,8 @@ def _given(message: Message | None) -> Iterator[tuple[str, Any]]:
     for field, value in () if message is None else message.ListFields():
         if field.enum_type is not None:
             value = decode_enum(field.name, getattr(pb, field.enum_type.name), value)
-        if value or field.has_presence:  # Protobuf counts -0.0 as set.
+        # Protobuf lists a plain float field that holds -0.0. Like 0, that means not set.
+        if value or field.has_presence:
             yield field.name, value
         if field.name in _GROUPS:
             yield from _given(value)
@@ -112,10 +113,10 @@ def _source(request: Any) -> tuple[CacheSource, int | None]:
         match cache.WhichOneof("source"):
             case "inline":
                 return InlineCache(
-                    decode_spec(cache.inline.spec), _own(cache.inline, "blocks")
+                    decode_spec(cache.inline.spec), _embedded(cache.inline, "blocks")
                 ), None
             case "contiguous":
-                parts = (_own(cache.contiguous, name) for name in ContiguousKeys._fields)
+                parts = (_embedded(cache.contiguous, name) for name in ContiguousKeys._fields)
                 return ContiguousKeys(*parts), None
             case None:
                 raise InvalidArgument("cache is missing; it must be resident, inline or contiguous")
@@ -127,13 +128,13 @@ def _fence(fence: pb.Fence | None) -> Fence | None:
     if fence is None:
         return None
     check_int("the length of fence.abandoned", len(fence.abandoned), 0, MAX_ABANDONED)
-    if fence.id and fence.id in fence.abandoned:  # The call would stop itself half-way.
+    if fence.id and fence.id in fence.abandoned:  # It would be cancelled at its first pause.
         raise InvalidArgument(f"fence.abandoned holds {fence.id}, the call's own fence.id")
     return Fence(fence.id, tuple(fence.abandoned))
 
 
-def _own(message: Message, name: str) -> Payload:
-    """A tensor that must lie in its message."""
+def _embedded(message: Message, name: str) -> Payload:
+    """A required tensor whose bytes are in the message itself, not in a region."""
     if not message.HasField(name):
         raise InvalidArgument(f"{name} is missing")
     return _payload(name, getattr(message, name), None)

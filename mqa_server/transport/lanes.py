@@ -81,7 +81,7 @@ class Lanes(socketserver.ThreadingUnixStreamServer):
             os.memfd_create("mqa-lane", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b"
         ) as file:
             file.truncate(size)
-            # Were the client to shrink the memory, reading it would kill this process.
+            # If the client could shrink the memory, reading it would raise SIGBUS here.
             fcntl.fcntl(
                 file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             )
@@ -106,7 +106,7 @@ class Lanes(socketserver.ThreadingUnixStreamServer):
                 yield LimitExceeded(
                     f"the request has {size} bytes; the limit, max_request_bytes, is {limit}"
                 )
-            if len(self._streams) == 1:  # Several would only fight for the GIL.
+            if len(self._streams) == 1:  # With more, polling would take the GIL from the others.
                 spin_until_readable(readable)
 
 

@@ -1,4 +1,4 @@
-"""How a call ended: counted, logged, and told to its caller."""
+"""Counts and logs the end of each call, and turns its error into a gRPC status."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ from mqa_server.telemetry.metrics import Metrics
 log = logging.getLogger(__name__)
 
 _PLAIN_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_NOTABLE = ("CreateCache", "DeleteCache")
+_LOGGED_AT_INFO = ("CreateCache", "DeleteCache")
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
     DecodeError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -68,9 +68,9 @@ class Outcomes:
         self._metrics = metrics
 
     def succeeded(self, operation: str, seconds: float, origin: Callable[[], Origin]) -> None:
-        """`origin` is called only for a line that is logged, as most are not."""
+        """`origin` is a function because it is slow, and most calls are not logged."""
         self._metrics.observe_success(operation, seconds)
-        level = logging.INFO if operation in _NOTABLE else logging.DEBUG
+        level = logging.INFO if operation in _LOGGED_AT_INFO else logging.DEBUG
         if log.isEnabledFor(level):
             fields = {"operation": operation, "status": "OK", "seconds": round(seconds, 6)}
             log.log(level, "call", extra=fields | origin()._asdict())

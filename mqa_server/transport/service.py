@@ -147,6 +147,6 @@ class Service:
 
 def _check_present(context: grpc.ServicerContext) -> None:
     if not context.is_active():
-        # A caller hangs up when its own clock says so, which may be just before ours does.
+        # A client hangs up at its deadline by its own clock, which can be slightly ahead of ours.
         reason = Expired if context.time_remaining() < 0.1 else Cancelled
         raise reason("the caller left while the call waited")

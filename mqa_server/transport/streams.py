@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from mqa_client.wire import WireError
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.carriers import Carrier, SharedMemory, decode
 from mqa_client.wire.steps import STEPS_PER_STREAM
@@ -35,14 +36,15 @@ class Stream:
         self._origin = origin
         self._count = 0
         self._is_connected = is_connected
-        self._steps: dict[int, Step] = {}
+        self._steps: dict[int, Step | str] = {}
+        """A step that could not be decoded is kept as its error message."""
         self._lane = None if memory is None else SharedMemory(memory)
         self.pinned: PinnedLane | None = None
         self.is_busy = False
         self.is_stopping = False
 
     def answers(self, requests: Iterable[bytes | LimitExceeded]) -> Iterator[bytes]:
-        """A request that was too large to keep arrives as its error."""
+        """One reply for each request. An oversized request is given as its `LimitExceeded`."""
         for request in requests:
             self.is_busy = True
             self._count += 1
@@ -60,9 +62,9 @@ class Stream:
             if kind is None:
                 raise InvalidArgument(f"call is missing; it must be one of {', '.join(KERNELS)}")
             name = KERNELS[kind][1].__name__
-            caller = Caller(stopwatch, self._presence(request.timeout), size, self.pinned)
+            caller = Caller(stopwatch, self._presence_check(request.timeout), size, self.pinned)
             messages = getattr(request, kind), getattr(response, kind)
-            step_of = None if step is None else partial(_open_step, step)
+            step_of = None if step is None else partial(_shared_step, step)
             self._calls.answer(name, *messages, codec, caller, step_of)
             self._outcomes.succeeded(name, stopwatch.elapsed, self._call_origin)
             return codec.encode(response)
@@ -78,27 +80,30 @@ class Stream:
                 raise data
             request, codec = decode(pb.RunStepsRequest, data)
         except Exception:
-            self._steps.clear()  # It may have been meant to replace any of them.
+            self._steps.clear()  # The unreadable request may have opened a step in any place.
             raise
         return request, self._lane or codec, len(data)
 
     def _call_origin(self) -> Origin:
         return self._origin._replace(request_id=f"{self._origin.request_id}/{self._count}")
 
-    def _step(self, request: pb.RunStepsRequest) -> Step | None:
+    def _step(self, request: pb.RunStepsRequest) -> Step | str | None:
         if not request.HasField("step"):
             if request.HasField("open"):
                 raise InvalidArgument("step is missing; open needs a place")
             return None
         if request.HasField("open"):
             place = check_int("step", request.step, 0, STEPS_PER_STREAM - 1)
-            self._steps.pop(place, None)  # If the new one is refused, the old must not stand in.
-            self._steps[place] = decode_step(request.open)
+            self._steps.pop(place, None)  # Whatever fails next, no call may get the old step.
+            try:
+                self._steps[place] = decode_step(request.open)
+            except WireError as error:
+                self._steps[place] = str(error)
         if request.step not in self._steps:
             raise InvalidArgument(f"step is {request.step}; no step has been opened there")
         return self._steps[request.step]
 
-    def _presence(self, timeout: float) -> Callable[[], None]:
+    def _presence_check(self, timeout: float) -> Callable[[], None]:
         deadline = time.monotonic() + timeout
 
         def check() -> None:
@@ -110,9 +115,12 @@ class Stream:
         return check
 
 
-def _open_step(step: Step, own: pb.Step) -> Step:
+def _shared_step(step: Step | str, own: pb.Step) -> Step:
+    """The step of a call that names one. `own` is the batch and slots in the call itself."""
     if own.batch.ListFields() or own.HasField("slots"):
         raise InvalidArgument("the call has a batch or slots; in a step, they are the step's")
+    if isinstance(step, str):
+        raise InvalidArgument(step)
     return step
 
 
@@ -156,7 +164,7 @@ class Streams:
                 self._changed.notify_all()
 
     def drain(self, seconds: float) -> None:
-        """Ends each stream after its call under way, and those that are left after `seconds`."""
+        """Ends each stream when its current call is done, or after `seconds` at the latest."""
         with self._changed:
             self._stopped = True
             for stream, hang_up in self._hang_ups.items():

@@ -1,6 +1,7 @@
 """The files that 0.1.0 wrote or read open whole."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mqa_client import Client
+from mqa_server import Config
 from mqa_server.cli import app
 from tests.release import RELEASED, blocks
 from tests.support import assert_attention
@@ -100,3 +102,7 @@ def test_what_reads_a_released_selftest_report_reads_todays(cpu_selftest):
         return {(case["group"], case["name"], case["backend"]) for case in report["cases"]}
 
     assert cases(released) <= cases(today)
+
+
+def test_config_is_still_found_in_its_released_module():
+    assert pickle.loads(b"cmqa_server.config\nConfig\n.") is Config

@@ -93,6 +93,23 @@ def test_an_error_fails_one_call_and_leaves_the_step_usable(server, client, lane
 
 
 @both_links
+def test_every_call_of_a_malformed_step_is_told_the_cause(server, client, lane):
+    def refusals():
+        return metric(server, "mqa_requests_total", operation="Logits", status="INVALID_ARGUMENT")
+
+    client.create_index_cache("index", layers=2, num_blocks=2)
+    before, lens = refusals(), np.ones((1,) * 9, np.int32)
+    with (
+        Client(server.address, lane=lane) as own,
+        own.index_cache("index").step(block_tables=[[0]], context_lens=lens) as step,
+    ):
+        for layer in range(2):
+            with pytest.raises(InvalidArgument, match=r"context_lens\.shape has 9 sizes"):
+                step.logits(**layer_call(layer))
+    assert refusals() - before == 2
+
+
+@both_links
 def test_more_open_steps_than_a_stream_has_places(server, client, lane):
     client.create_index_cache("index", layers=1, num_blocks=1)
     with Client(server.address, lane=lane) as own:

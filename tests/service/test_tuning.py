@@ -116,10 +116,11 @@ def test_a_bad_file_is_named(path, content, message):
         TuningTable.load(path, CPU)
 
 
-def test_a_table_saved_on_windows_reads_the_same(path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_table_saved_on_windows_reads_the_same(path, encoding):
     clean = TuningTable.load(write(path, ENTRY), CPU)
     text = json.dumps(json.loads(path.read_text()), indent=2)
-    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    path.write_text(text, encoding=encoding, newline="\r\n")
     assert TuningTable.load(path, CPU) == clean != TuningTable()
 
 
