@@ -69,7 +69,9 @@ def test_unlike_blocks_are_refused_naming_both_kinds(server, client, pair, order
             load(target, given, **options)
         assert str(source.info.spec) in str(refusal.value)
         assert str(target.info.spec) in str(refusal.value)
-    with pytest.raises(grpc.RpcError, match=r"spec is \w+Layout.*cannot be read as \w+Layout"):
+    with pytest.raises(
+        grpc.RpcError, match="are of an? .* cache with .* exactly for an? .* cache with"
+    ):
         move_over_the_wire(server, source, target)
     np.testing.assert_array_equal(export(target), before)
 
