@@ -14,8 +14,8 @@ from mqa_kernels.checks import check_int
 from mqa_kernels.conformance.selftest import REPLAY, Outcome, cases
 from mqa_server.cli.common import DeviceOption, check_output, exit_on, interrupt_on_sigterm
 from mqa_server.config.settings import Config, find_device, unseen_gpu
-from mqa_server.report import Report, Result
-from mqa_server.selftest_runner import Runner
+from mqa_server.selftest.report import Report, Result
+from mqa_server.selftest.runner import Runner
 
 
 def selftest(
@@ -48,7 +48,7 @@ def selftest(
 
 
 def _run(report: Report, output: Path, case_seconds: int) -> None:
-    """Names each case before it runs, in the report and on stderr, in case nothing survives it."""
+    """Names each case before it runs, in the report and on stderr: it may crash the machine."""
     list_cases = partial(cases, report.device, report.backends)
     listed = list(list_cases())
     runner = Runner(report.device, list_cases, case_seconds)
@@ -61,7 +61,7 @@ def _run(report: Report, output: Path, case_seconds: int) -> None:
                 outcome, crash = runner.run(index)
                 report.results.append(Result(case, outcome, crash))
                 if outcome.status != "passed":
-                    typer.echo(f"{outcome.status.upper()}: {outcome.verdict.failure}", err=True)
+                    typer.echo(f"{outcome.status.upper()}: {outcome.failure}", err=True)
         report.running, report.finished = None, True
     except (Exception, KeyboardInterrupt) as error:
         report.stopped_by = f"{type(error).__name__}: {error}"
@@ -89,16 +89,16 @@ def _print(report: Report) -> None:
         typer.echo(f"The device reads {report.bandwidth / 1e9:.0f} GB/s.")
 
     for case, outcome, _ in report.failures:
-        typer.echo(f"{case}: {outcome.verdict.failure}")
+        typer.echo(f"{case}: {outcome.failure}")
     if report.stopped_by:
         typer.echo(f"Stopped early by {report.stopped_by}")
     total = len(report.results)
-    verdict = "PASSED" if report.passed else "FAILED"
-    typer.echo(f"{verdict}: {total - len(report.failures)} of {total} cases passed.")
+    summary = "PASSED" if report.passed else "FAILED"
+    typer.echo(f"{summary}: {total - len(report.failures)} of {total} cases passed.")
 
 
 def _error(outcome: Outcome) -> str:
-    accuracy = outcome.verdict.accuracy
+    accuracy = outcome.accuracy
     if outcome.status != "passed" or accuracy is None:
         return outcome.status.upper()
     return f"{accuracy.error:.1e}" if accuracy.limit else "exact"
@@ -107,10 +107,5 @@ def _error(outcome: Outcome) -> str:
 def _speed(report: Report, outcome: Outcome) -> list[str]:
     if (speed := outcome.speed) is None:
         return []
-    share = report.bandwidth_share(speed)
-    teraflops = speed.flops / speed.microseconds / 1e6
-    return [
-        f"{speed.microseconds:.1f}",
-        "" if share is None else f"{share:.1%}",
-        f"{teraflops:.3g}",
-    ]
+    share, teraflops = report.bandwidth_share(speed), speed.flops / speed.microseconds / 1e6
+    return [f"{speed.microseconds:.1f}", f"{share:.1%}" if share else "", f"{teraflops:.3g}"]

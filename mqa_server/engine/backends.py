@@ -8,6 +8,7 @@ import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from statistics import geometric_mean
 from typing import Generic, NamedTuple, TypeVar
@@ -16,19 +17,10 @@ import torch
 
 from mqa_kernels import Backend, Device, backends_for
 from mqa_kernels.backends import choose_backend
-from mqa_kernels.conformance import (
-    Check,
-    Reader,
-    Variant,
-    Verdict,
-    WriteVariant,
-    check_for,
-    contenders,
-    fastest_first,
-    judge,
-    race,
-    workloads,
-)
+from mqa_kernels.conformance.families import check_for, workloads
+from mqa_kernels.conformance.race import fastest_first, race, timed_backends
+from mqa_kernels.conformance.results import Check, CheckResult, run_check
+from mqa_kernels.conformance.variants import ReadVariant, Variant
 from mqa_server.engine.crash_record import CrashRecord
 from mqa_server.errors import Excluded
 from mqa_server.telemetry.metrics import Metrics
@@ -49,7 +41,7 @@ class SelfCheck(NamedTuple):
 class Choice(NamedTuple):
     backend: Backend
     self_checks: tuple[SelfCheck, ...] = ()
-    """If any are left to run, the back end is a stand-in, good only to validate the call."""
+    """Those still to run. While there are any, `backend` may be used only to validate the call."""
 
 
 class Exclusion(NamedTuple):
@@ -66,26 +58,26 @@ class Backends:
         self.forced = forced and device.backend(forced)
         self._device = device
         self._metrics = metrics
-        self._verdicts = _Recent[tuple[Variant, Backend], Verdict]()
+        self._results = _Recent[tuple[Variant, Backend], CheckResult]()
         # Keyed by layout and heads alone, so that no option of a call changes its rounding.
         self._rankings = _Recent[Hashable, Sequence[Backend]]()
         self.exclusion_count = 0
-        """A choice holds for as long as this stays the same."""
+        """An earlier choice stays valid until this changes."""
         metrics.declare_backends(device.backends)
 
     def choose(self, variant: Variant, requested: Backend | None) -> Choice:
-        """From what is known, on any thread. Raises if no back end is left."""
+        """Only looks up earlier results, so any thread may call it. Raises if all have failed."""
         check = SelfCheck(variant, requested or self.forced)
-        stand_in = Choice(choose_backend(self._device, variant.layout, check.forced), (check,))
+        unchecked = Choice(choose_backend(self._device, variant.layout, check.forced), (check,))
         if (order := self._order(check)) is None:
-            return stand_in
+            return unchecked
         failures = []
         for backend in order:
-            if (verdict := self._verdicts.get((variant, backend))) is None:
-                return stand_in
-            if verdict.passed:
+            if (result := self._results.get((variant, backend))) is None:
+                return unchecked
+            if not result.failure:
                 return Choice(backend)
-            failures.append(f"{backend!r} failed its check ({verdict.failure})")
+            failures.append(f"{backend!r} failed its check ({result.failure})")
         who = f"backend is {check.forced!r}, which is" if check.forced else "every back end is"
         raise Excluded(
             f"{who} excluded on {self._device.name} for {variant}: {'; '.join(failures)}"
@@ -93,10 +85,9 @@ class Backends:
 
     def run(self, check: SelfCheck) -> None:
         """Checks no more than `choose` needs. Only the call that holds the device may do this."""
-        variant = check.variant
-        checks = cache(partial(check_for, device=self._device))
+        variant, checks = check.variant, cache(partial(check_for, device=self._device))
         if (order := self._order(check)) is None:
-            assert not isinstance(variant, WriteVariant)
+            assert variant.timed is not None
             order = self._rank(variant.timed, checks)
         for backend in order:
             if self._passes(variant, backend, checks):
@@ -106,9 +97,9 @@ class Backends:
 
     def exclusions(self) -> list[Exclusion]:
         return [
-            Exclusion(backend, str(variant), verdict.failure)
-            for (variant, backend), verdict in self._verdicts.items()
-            if verdict.failure is not None
+            Exclusion(backend, str(variant), result.failure)
+            for (variant, backend), result in self._results.items()
+            if result.failure
         ]
 
     def _order(self, check: SelfCheck) -> Sequence[Backend] | None:
@@ -116,57 +107,56 @@ class Backends:
         variant, forced = check
         if forced:
             return [forced]
-        # Writes store the same bytes on every back end, and take next to no time.
-        if isinstance(variant, WriteVariant) or len(contenders(self._device, variant.layout)) < 2:
+        if (timed := variant.timed) is None or len(timed_backends(self._device, timed.layout)) < 2:
             return backends_for(self._device, variant.layout)
-        return self._rankings.get((variant.layout, variant.heads))
+        return self._rankings.get((timed.layout, timed.heads))
 
     def _passes(self, variant: Variant, backend: Backend, checks: Callable[..., Check]) -> bool:
-        if (verdict := self._verdicts.get((variant, backend))) is None:
-            name = f"{backend} on {variant}"
-            if crash := self._crashes.earlier_crash(name):
-                verdict = Verdict(failure=crash)
+        if (result := self._results.get((variant, backend))) is None:
+            name, crashes = f"{backend} on {variant}", self._crashes
+            if crash := crashes.earlier_crash(name) or crashes.earlier_crash(f"timing {name}"):
+                result = CheckResult(failure=crash)
             else:
-                with self._crashes.checking(name):
-                    verdict = judge(checks(variant), backend, self._device)
-            self._metrics.backend_checks.labels(backend, variant.family).inc()
-            self._record(variant, backend, verdict)
-        return verdict.passed
+                with crashes.checking(name):
+                    result = run_check(checks(variant), backend, self._device)
+            self._metrics.backend_checks.labels(backend, variant.label).inc()
+            self._remember(variant, backend, result)
+        return not result.failure
 
-    def _record(self, variant: Variant, backend: Backend, verdict: Verdict) -> None:
-        self._verdicts.put((variant, backend), verdict)
-        if not verdict.passed:
+    def _remember(self, variant: Variant, backend: Backend, result: CheckResult) -> None:
+        self._results.put((variant, backend), result)
+        if result.failure:
             self.exclusion_count += 1
-            self._metrics.backend_exclusions.labels(backend, variant.family).inc()
-            fields = {"backend": backend, "variant": str(variant), "error": verdict.failure}
+            self._metrics.backend_exclusions.labels(backend, variant.label).inc()
+            fields = {"backend": backend, "variant": str(variant), "error": result.failure}
             log.error("back end excluded", extra=fields)
 
-    def _rank(self, variant: Reader, checks: Callable[..., Check]) -> list[Backend]:
+    def _rank(self, variant: ReadVariant, checks: Callable[..., Check]) -> list[Backend]:
         """Those that pass, by speed. The rest follow: they may yet pass for another variant."""
-        racing = contenders(self._device, variant.layout)
-        passed = [backend for backend in racing if self._passes(variant, backend, checks)]
-        if passed:
+        candidates = timed_backends(self._device, variant.layout)
+        if passed := [backend for backend in candidates if self._passes(variant, backend, checks)]:
             passed = fastest_first(self._times(variant, passed))
         order = list(dict.fromkeys([*passed, *backends_for(self._device, variant.layout)]))
         self._rankings.put((variant.layout, variant.heads), order)
         return order
 
-    def _times(self, variant: Reader, backends: list[Backend]) -> dict[Backend, float]:
+    def _times(self, variant: ReadVariant, backends: list[Backend]) -> dict[Backend, float]:
         """The geometric mean of decode and prefill, for those that get both right."""
-        laps: dict[Backend, list[float]] = {backend: [] for backend in backends}
+
+        def running(backend: Backend) -> AbstractContextManager[None]:
+            # Entered for each round of timing, which is too often for the usual log.
+            return self._crashes.checking(f"timing {backend} on {variant}", logging.DEBUG)
+
+        times: dict[Backend, list[float]] = {backend: [] for backend in backends}
         for workload in workloads(variant, self._device):
-            for backend, (verdict, time) in race(workload, [*laps], self._device).items():
-                if time is None:
-                    self._record(variant, backend, verdict)
-                    del laps[backend]
-                else:
-                    laps[backend].append(time)
-        for backend, times in laps.items():
-            fields = dict(zip(("decode_us", "prefill_us"), times, strict=True))
-            log.info(
-                "back end timed", extra={"backend": backend, "variant": str(variant), **fields}
-            )
-        return {backend: geometric_mean(times) for backend, times in laps.items()}
+            measured, failures = race(workload, [*times], self._device, running)
+            times = {backend: [*times[backend], time] for backend, time in measured.items()}
+            for backend, failure in failures.items():
+                self._remember(variant, backend, CheckResult(failure=failure))
+        for backend, (decode, prefill) in times.items():
+            fields = {"variant": str(variant), "decode_us": decode, "prefill_us": prefill}
+            log.info("back end timed", extra={"backend": backend, **fields})
+        return {backend: geometric_mean(both) for backend, both in times.items()}
 
 
 class _Recent(Generic[K, V]):

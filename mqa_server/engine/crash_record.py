@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mqa_kernels.conformance import DeviceLost
+from mqa_kernels.conformance.results import DeviceLost
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,8 @@ class CrashRecord:
         self._memory[:] = entry or self._idle
 
     @contextmanager
-    def checking(self, check: str) -> Iterator[None]:
-        log.info("running a self-check", extra={"check": check})
+    def checking(self, check: str, log_level: int = logging.INFO) -> Iterator[None]:
+        log.log(log_level, "running a self-check", extra={"check": check})
         self.note(self.entry(check, is_check=True))
         try:
             yield

@@ -9,9 +9,9 @@ from typing import Literal, TypeAlias
 import torch
 
 from mqa_kernels import Device
-from mqa_kernels.conformance import judge
+from mqa_kernels.conformance.placement import apart
 from mqa_kernels.conformance.replay import check_graph_replay
-from mqa_kernels.conformance.samples import apart
+from mqa_kernels.conformance.results import run_check
 from mqa_server.caches.registry import Cache, Registry
 from mqa_server.engine.backends import Backends, SelfCheck
 from mqa_server.engine.crash_record import CrashRecord
@@ -137,7 +137,7 @@ class Engine:
         device, failure = self._device, self._record.earlier_crash("graph replay")
         if failure is None:
             with self.hold(Caller(Stopwatch())), self._record.checking("graph replay"):
-                failure = judge(lambda _: check_graph_replay(device), "torch", device).failure
+                failure = run_check(lambda _: check_graph_replay(device), "torch", device).failure
         if failure:
             self._stop_graphs(failure)
         else:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from mqa_kernels.conformance import DeviceLost
+from mqa_kernels.conformance.results import DeviceLost
 from mqa_server.errors import Stopping, check_limit
 
 log = logging.getLogger(__name__)

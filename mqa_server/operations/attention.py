@@ -14,8 +14,8 @@ from mqa_kernels.attention.attend import check_attention_queries, output_dtype
 from mqa_kernels.attention.plan import MAX_GROUP, suits_paged_decode
 from mqa_kernels.attention.write import check_descales, check_kv
 from mqa_kernels.checks import check_choice, check_int
-from mqa_kernels.conformance import AttentionVariant, WriteVariant
-from mqa_kernels.conformance.variants import Placement
+from mqa_kernels.conformance.attention.variants import AttentionVariant, KVWriteVariant
+from mqa_kernels.conformance.placement import Placement
 from mqa_kernels.formats.floats import dtype_named
 from mqa_kernels.formats.kv_layout import KVOrder, default_block_size
 from mqa_server.caches.spec import Spec
@@ -147,7 +147,9 @@ def _prepare_write(
 ) -> Job:
     keys, values, layout = call.meta("keys"), call.meta("values"), spec.block_layout
     check_kv(layout, keys, values, tokens)
-    variant = WriteVariant(layout=layout, placement=placement, keys=keys.dtype, values=values.dtype)
+    variant = KVWriteVariant(
+        layout=layout, placement=placement, keys=keys.dtype, values=values.dtype
+    )
     backend, self_checks = server.backends.choose(variant, call.execution.backend)
 
     def descale_data(call: Call) -> dict[str, Bytes]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from mqa_kernels import Backend, Schedule
-from mqa_kernels.conformance.variants import Placement
+from mqa_kernels.conformance.placement import Placement
 from mqa_server.caches.spec import Spec
 from mqa_server.engine.job import Job
 from mqa_server.engine.staging import TensorType

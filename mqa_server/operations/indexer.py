@@ -9,8 +9,8 @@ import torch
 import mqa_kernels
 from mqa_kernels import MAX_K, IndexCache, IndexLayout, InvalidArgument
 from mqa_kernels.checks import check_choice, check_int
-from mqa_kernels.conformance import IndexerVariant, WriteVariant
-from mqa_kernels.conformance.variants import Placement
+from mqa_kernels.conformance.indexer.variants import IndexerVariant, IndexWriteVariant
+from mqa_kernels.conformance.placement import Placement
 from mqa_kernels.formats.floats import dtype_named
 from mqa_kernels.formats.index_layout import IndexFormat
 from mqa_kernels.indexer.logits import check_index_queries
@@ -171,7 +171,9 @@ def _prepare_write(
     if "values" in call.tensors or any(descale != 1 for descale in call.scalars.values()):
         raise InvalidArgument("values and descales are for KV caches; this is an index cache")
     check_index_keys(layout, keys, tokens)
-    variant = WriteVariant(layout=layout, placement=placement, keys=keys.dtype, key_scales=scales)
+    variant = IndexWriteVariant(
+        layout=layout, placement=placement, keys=keys.dtype, key_scales=scales
+    )
     backend, self_checks = server.backends.choose(variant, call.execution.backend)
 
     def run(inputs: Inputs) -> None:

@@ -9,7 +9,8 @@ import torch
 
 from mqa_kernels import MAX_CONTEXT, InvalidArgument, Rows, Slots
 from mqa_kernels.checks import check_int, check_shape
-from mqa_kernels.conformance.variants import Placement, Reader, pool_placement
+from mqa_kernels.conformance.placement import Placement, pool_placement
+from mqa_kernels.conformance.variants import ReadVariant
 from mqa_kernels.planning.buffers import Plan
 from mqa_server.caches.registry import Handle
 from mqa_server.engine.job import Inputs, Job, Results
@@ -51,7 +52,7 @@ class KernelCall:
         self._rows_key = (num_rows, self.contiguous_keys)
         self.rows = call.step.remember("rows", self._rows_key, self._check_batch)
 
-    def plan(self, make: Callable[..., P], variant: Reader, **options: Any) -> P:
+    def plan(self, make: Callable[..., P], variant: ReadVariant, **options: Any) -> P:
         """The step's plan for these options. The request's split wins, then the tuning table's."""
         server, execution = self._server, self._call.execution
         name = type(self._call.operation).__name__.lower()

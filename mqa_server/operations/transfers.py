@@ -6,7 +6,7 @@ import torch
 
 from mqa_kernels import InvalidArgument, Slots
 from mqa_kernels.checks import Shape, check_choice, check_range, check_unique, host_indices
-from mqa_kernels.conformance.variants import pool_placement
+from mqa_kernels.conformance.placement import pool_placement
 from mqa_server.caches.limits import Limits
 from mqa_server.caches.registry import Cache, Handle
 from mqa_server.caches.spec import Spec

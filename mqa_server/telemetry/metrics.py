@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from mqa_client.wire import OPERATIONS
 from mqa_kernels import compile_count
-from mqa_kernels.conformance.variants import FAMILIES
+from mqa_kernels.conformance.families import LABELS
 
 # 10 µs to 50 s
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-5, 2) for step in (1, 2, 5)]
@@ -115,7 +115,7 @@ class Metrics:
         self._labelled = cache(lambda metric, *labels: metric.labels(*labels))
 
     def declare_backends(self, backends: Iterable[str]) -> None:
-        for labels in product(backends, FAMILIES):
+        for labels in product(backends, LABELS):
             self.backend_checks.labels(*labels)
             self.backend_exclusions.labels(*labels)
 

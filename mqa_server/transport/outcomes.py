@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from mqa_client.wire import REQUEST_ID, WireError
 from mqa_kernels import InvalidArgument
-from mqa_kernels.conformance.verdicts import DeviceLost, is_out_of_memory
+from mqa_kernels.conformance.results import DeviceLost, is_out_of_memory
 from mqa_server import errors
 from mqa_server.telemetry.metrics import Metrics
 

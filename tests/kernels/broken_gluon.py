@@ -11,7 +11,7 @@ from triton.compiler.errors import CompilationError
 
 import mqa_kernels as mqa
 from mqa_kernels import aiter
-from mqa_kernels.conformance import judge
+from mqa_kernels.conformance.results import run_check
 from mqa_kernels.indexer import triton_backend
 from tests.compile.calls import Logits
 from tests.compile.chips import GFX942, GFX1250, SM_90
@@ -39,9 +39,9 @@ def other_architectures_are_missing():
         Logits("fp8", backend="gluon")()
     assert gluon_launches(launched)
     with compiling_for(GFX1250) as launched:
-        verdict = judge(lambda backend: Logits("fp8", backend=backend)(), "gluon", CPU)
+        result = run_check(lambda backend: Logits("fp8", backend=backend)(), "gluon", CPU)
         Logits("fp8", backend=None)()
-    assert "gfx1250" in verdict.failure
+    assert "gfx1250" in result.failure
     assert not gluon_launches(launched)
 
 

@@ -4,20 +4,19 @@ import ctypes
 import os
 import resource
 import sys
-from itertools import islice
 
 import pytest
 import torch
 
-from mqa_kernels.conformance import selftest, verdicts
+from mqa_kernels.conformance import families, results, selftest
 from tests.service.sabotage import Saboteur, one_percent_high, raising
 
 
 def shorten(monkeypatch):
     """Leaves one case of each group, and gives the CPU three back ends."""
     for name in ("known_faults", "checked_variants", "timed_variants"):
-        cases = getattr(selftest, name)
-        monkeypatch.setattr(selftest, name, lambda device, cases=cases: islice(cases(device), 1))
+        cases = getattr(families, name)
+        monkeypatch.setattr(families, name, lambda device, cases=cases: cases(device)[:1])
     return Saboteur(monkeypatch, stand_ins=True)
 
 
@@ -37,7 +36,7 @@ def hang(*_):
 
 
 def lose_device(*_):
-    verdicts._is_alive = lambda _: False
+    results._is_alive = lambda _: False
     raise RuntimeError("an illegal memory access")
 
 

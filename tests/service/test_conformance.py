@@ -6,19 +6,14 @@ import pytest
 import torch
 
 from mqa_kernels import Device, IndexLayout, KVLayout
-from mqa_kernels.conformance import (
-    AttentionVariant,
-    IndexerVariant,
-    WriteVariant,
-    attention,
-    check_for,
-    compare,
-    fastest_first,
-    indexer,
-    judge,
-    samples,
-)
-from mqa_kernels.conformance.variants import pool_placement
+from mqa_kernels.conformance.attention import checks as attention
+from mqa_kernels.conformance.attention.variants import AttentionVariant, KVWriteVariant
+from mqa_kernels.conformance.families import check_for
+from mqa_kernels.conformance.indexer import checks as indexer
+from mqa_kernels.conformance.indexer.variants import IndexerVariant, IndexWriteVariant
+from mqa_kernels.conformance.placement import pool_placement
+from mqa_kernels.conformance.race import fastest_first
+from mqa_kernels.conformance.results import run_check
 from tests.conftest import Target
 from tests.service.sabotage import Saboteur
 from tests.support import FN, FNUZ
@@ -35,10 +30,10 @@ CORNERS = [
     IndexerVariant(layout=FP4, heads=3, q=torch.uint8, q_scales=True, placement="apart"),
     replace(KV, heads=1, q=F32, sinks=F16, placement="large_pool"),
     replace(KV, layout=SCALED, heads=21, q=FN, kernel="paged_decode", alibi_slopes=F32),
-    WriteVariant(layout=IndexLayout(head_dim=48, block_size=1), keys=F32, key_scales="exact"),
-    WriteVariant(layout=FP4, keys=F16, placement="apart"),
-    WriteVariant(layout=KV.layout, keys=F32, values=F16),
-    WriteVariant(layout=SCALED, placement="apart"),
+    IndexWriteVariant(layout=IndexLayout(head_dim=48, block_size=1), keys=F32, key_scales="exact"),
+    IndexWriteVariant(layout=FP4, keys=F16, placement="apart"),
+    KVWriteVariant(layout=KV.layout, keys=F32, values=F16),
+    KVWriteVariant(layout=SCALED, placement="apart"),
 ]
 
 
@@ -54,7 +49,7 @@ def _thorough_on_a_cpu_too(monkeypatch):
 )
 def test_right_kernels_pass_for_rare_variants(variant, where, backend):
     device = Device.of(where)
-    assert judge(check_for(variant, device), backend, device).failure is None
+    assert run_check(check_for(variant, device), backend, device).failure is None
 
 
 def last_key_of_a_tile(q, q_scales, weights, cache, plan, pause, out):
@@ -66,7 +61,7 @@ def last_row_of_a_prefill(q, q_scales, weights, cache, plan, pause, out):
 
 
 def starts_at_zero(q, q_scales, weights, cache, plan, pause, out):
-    out[:, 0] = out[:, 0].nan_to_num(neginf=0).where(torch.tensor(plan.rows.starts > 0), out[:, 0])
+    out[:, 0] = out[:, 0].nan_to_num(neginf=0).where(out.isfinite().any(dim=1), out[:, 0])
 
 
 def bits_follow_the_split(q, q_scales, weights, cache, plan, pause, out):
@@ -109,27 +104,27 @@ def writes_skipped_tokens(cache, keys, values, slots, *_):
         (KV, "attend", merge, "'split_kv': 3}: the error"),
         (KV, "attend", window, "log-sum-exp"),
         (KV, "attend", reads_unused_slots, "the error is nan"),
-        (WriteVariant(layout=KV.layout), "write", writes_skipped_tokens, "bytes of the keys"),
+        (KVWriteVariant(layout=KV.layout), "write", writes_skipped_tokens, "bytes of the keys"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_fault_in_one_corner_is_found(monkeypatch, variant, function, fault, message):
     monkeypatch.setattr(Device, "of", lambda _: replace(CPU, compute_units=132))
     Saboteur(monkeypatch, stand_ins=True).spoil("gluon", function, fault)
-    assert message in judge(check_for(variant, CPU), "gluon", CPU).failure
+    assert message in run_check(check_for(variant, CPU), "gluon", CPU).failure
 
 
 def test_the_tolerances_are_those_of_the_kernel_tests():
     gpu = replace(CPU, arch="sm_90")
     for device, name in ((CPU, "cpu"), (gpu, "cuda")):
-        assert compare.logits_tolerance(device, INDEX.layout) == Target(name, "").logits_tolerance
-    assert compare.logits_tolerance(gpu, FP4) == 1e-5
+        assert indexer.logits_tolerance(device, INDEX.layout) == Target(name, "").logits_tolerance
+    assert indexer.logits_tolerance(gpu, FP4) == 1e-5
 
 
 def test_a_large_pool_is_a_variant_of_its_own_on_amd_alone():
-    blocks, amd = samples.poisoned_blocks(INDEX.layout, 2), replace(CPU, arch="gfx942")
+    blocks, amd = INDEX.cache_kind.nan_blocks(INDEX.layout, 2), replace(CPU, arch="gfx942")
     for placement in ("pool", "large_pool"):
-        values = samples.place(INDEX.layout, blocks, placement, amd).values
+        values = replace(INDEX, placement=placement).place(blocks, amd).values
         assert (pool_placement(values, amd), pool_placement(values, CPU)) == (placement, "pool")
 
 

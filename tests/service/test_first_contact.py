@@ -22,7 +22,8 @@ from benchmarks.processes import ServerProcess
 from mqa_client import Client, Unavailable
 from mqa_client.wire import SERVICE
 from mqa_kernels import Device, InvalidArgument, Rows, Slots
-from mqa_kernels.conformance import judge, replay
+from mqa_kernels.conformance import replay
+from mqa_kernels.conformance.results import run_check
 from mqa_server import Config
 from mqa_server.cli import app
 from mqa_server.operations.kernel_call import count_unread
@@ -168,8 +169,8 @@ def test_the_check_of_replay_tells_a_stale_graph_from_a_good_one(monkeypatch, st
     for name in ("Stream", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: None)
     device = Device.of("cpu")
-    verdict = judge(lambda _: replay.check_graph_replay(device), "torch", device)
-    assert verdict.passed != stale
+    result = run_check(lambda _: replay.check_graph_replay(device), "torch", device)
+    assert bool(result.failure) == stale
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 
 from mqa_client import Client
 from mqa_kernels import Device
-from mqa_kernels.conformance import Verdict, selftest, sweep
+from mqa_kernels.conformance import families, selftest
 from mqa_kernels.conformance.compare import Mismatch
 from mqa_server.cli import app
-from mqa_server.report import Report, Result
+from mqa_server.selftest.report import Report, Result
 from tests.service.sabotage import Saboteur, raising
 from tests.service.selftest_cases import FAULTS, shorten, spoiled_cases
 from tests.service.support import index_call, keys_with_logits
@@ -205,7 +205,7 @@ def test_a_gpus_first_case_is_graph_replay(monkeypatch):
     case = next(selftest.cases(Device(torch.device("cpu"), "MI300X", "gfx942", 304), ["triton"]))
     outcome = case.run(Device.of("cpu"))
     assert (case.name, case.backend) == ("graph replay", None)
-    assert (outcome.status, outcome.verdict.failure) == ("failed", "a stale input")
+    assert (outcome.status, outcome.failure) == ("failed", "a stale input")
 
 
 def test_the_report_has_the_full_version_of_a_fork_of_triton(tmp_path, monkeypatch):
@@ -239,7 +239,7 @@ def test_a_report_that_cannot_be_replaced_is_written_in_place(tmp_path, monkeypa
 
 def test_a_failed_graph_replay_is_shown_and_fails_the_run(capsys):
     report = Report(Device.of("cpu"), ["triton"], finished=True)
-    outcome = selftest.Outcome("failed", Verdict(failure="a stale input"))
+    outcome = selftest.Outcome(failure="a stale input", status="failed")
     report.results.append(
         Result(selftest.Case("device", "graph replay", None, None), outcome, None)
     )
@@ -269,8 +269,8 @@ def test_a_bad_flag_is_explained_before_any_work(flag, message, tmp_path, monkey
 
 def test_an_mi300x_is_timed_in_its_own_flavour_and_checked_in_large_pools():
     device = Device(torch.device("cpu"), "MI300X", "gfx942", 304)
-    assert sweep.timed_variants(device)[0].layout.format == "fp8_e4m3fnuz"
-    large = {v.family for v in sweep.checked_variants(device) if v.placement == "large_pool"}
+    assert families.timed_variants(device)[0].layout.format == "fp8_e4m3fnuz"
+    large = {v.label for v in families.checked_variants(device) if v.placement == "large_pool"}
     assert large == {"indexer", "attention", "write"}
 
 

@@ -1,13 +1,10 @@
-"""Holding a result against the right one, with the tolerances of the kernels' own tests."""
+"""Comparing a result with the right one, with the tolerances of the kernels' own tests."""
 
 from typing import NamedTuple
 
 import torch
 
-from mqa_kernels.device import Device
-from mqa_kernels.formats.index_layout import IndexLayout
-
-ATTENTION_TOLERANCE = 5e-3
+ROW_TOLERANCE = 5e-3
 
 
 class Accuracy(NamedTuple):
@@ -26,26 +23,11 @@ class Mismatch(Exception):
         self.accuracy = accuracy
 
 
-def logits_tolerance(device: Device, layout: IndexLayout) -> float:
-    # Hopper's FP8 units accumulate with about 13 bits.
-    return 1e-5 if device.arch == "cpu" or layout.fp4 else 1e-3
-
-
-def expect_logits(
-    what: str, actual: torch.Tensor, expected: torch.Tensor, limit: float
-) -> Accuracy:
-    """The same -inf mask, and every logit within `limit` of the largest."""
-    actual, inside = actual.cpu().double(), expected.isfinite()
-    expect_equal(f"{what}, outside the rows", actual.where(~inside, 0), expected.where(~inside, 0))
-    errors = (actual - expected)[inside].abs() / expected[inside].abs().max()
-    return expect_within(what, errors, limit)
-
-
-def expect_attention(what: str, actual: torch.Tensor, expected: torch.Tensor) -> Accuracy:
-    """Judges each row by its own norm, so that one wrong row cannot hide among right ones."""
+def expect_rows(what: str, actual: torch.Tensor, expected: torch.Tensor) -> Accuracy:
+    """Each row's error is a share of its own norm, so one wrong row cannot hide among the rest."""
     errors = (actual.cpu().double() - expected).flatten(1).norm(dim=1)
     relative = (errors / expected.flatten(1).norm(dim=1)).where(errors != 0, 0)
-    return expect_within(what, relative, ATTENTION_TOLERANCE)
+    return expect_within(what, relative, ROW_TOLERANCE)
 
 
 def expect_within(what: str, errors: torch.Tensor, limit: float) -> Accuracy:

@@ -1,49 +1,55 @@
 """Timing back ends against each other, and putting them in order."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from statistics import median
+from typing import Any
 
-from mqa_kernels.backends import backends_for
-from mqa_kernels.conformance.compare import Accuracy
-from mqa_kernels.conformance.timing import Captured, Run, capture, host_us, replay_us
-from mqa_kernels.conformance.variants import Layout
-from mqa_kernels.conformance.verdicts import Verdict, judge
+from mqa_kernels import Backend, Device, backends_for
+from mqa_kernels.conformance.results import run_check
+from mqa_kernels.conformance.timing import ROUNDS, Timer, make_timer
 from mqa_kernels.conformance.workloads import Workload
-from mqa_kernels.device import Backend, Device
 
 MARGIN = 1.03
-"""How much faster a back end must be to pass an earlier one. Less could be noise."""
+"""How much faster a back end must be to overtake an earlier one. Less could be noise."""
 
 
-class Lap(NamedTuple):
-    verdict: Verdict
-    microseconds: float | None
-    """None for a wrong answer, which is not timed."""
-
-
-def contenders(device: Device, layout: Layout) -> list[Backend]:
+def timed_backends(device: Device, layout: Any) -> list[Backend]:
     """The back ends worth timing: a GPU's own kernels, or on a CPU those not interpreted."""
-    on_host = device.arch == "cpu"
-    return [name for name in backends_for(device, layout) if (name == "torch") == on_host]
+    on_cpu = device.arch == "cpu"
+    return [name for name in backends_for(device, layout) if (name == "torch") == on_cpu]
 
 
-def race(workload: Workload, backends: Sequence[Backend], device: Device) -> dict[Backend, Lap]:
-    """Checks each back end's answer, and times those that are right. `device` must be current."""
-    runs: dict[Backend, Run] = {}
-    graphs: dict[Backend, Captured] = {}
+def race(
+    workload: Workload,
+    backends: Sequence[Backend],
+    device: Device,
+    running: Callable[[Backend], AbstractContextManager[object]],
+) -> tuple[dict[Backend, float], dict[Backend, str]]:
+    """Returns the median microseconds of the back ends that are right, and why the others failed.
 
-    def qualify(backend: Backend) -> Accuracy:
+    All of a back end's work starts and ends inside `running(backend)`, so that a crash can be
+    blamed on it. `device` must be current. Raises as `run_check` does.
+    """
+    timers: dict[Backend, Timer] = {}
+    times: dict[Backend, list[float]] = {backend: [] for backend in backends}
+    failures: dict[Backend, str] = {}
+
+    def prepare(backend: Backend) -> None:
         run = workload.plan(backend)
-        accuracy = workload.check(run())
-        if device.arch == "cpu":
-            runs[backend] = run
-        else:
-            graphs[backend] = capture(run)
-        return accuracy
+        workload.check(run())
+        timers[backend] = make_timer(run, on_cpu=device.arch == "cpu")
 
-    verdicts = {backend: judge(qualify, backend, device) for backend in backends}
-    times = replay_us(graphs) if graphs else {name: host_us(run) for name, run in runs.items()}
-    return {backend: Lap(verdict, times.get(backend)) for backend, verdict in verdicts.items()}
+    def time_round(backend: Backend) -> None:
+        times[backend] += timers[backend]()
+
+    for step in (prepare, *[time_round] * ROUNDS):
+        for backend in [*times]:
+            with running(backend):
+                if failure := run_check(step, backend, device).failure:
+                    failures[backend] = failure
+                    del times[backend]
+    return {backend: median(each) for backend, each in times.items()}, failures
 
 
 def fastest_first(times: Mapping[Backend, float]) -> list[Backend]:

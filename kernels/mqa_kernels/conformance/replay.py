@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
+from mqa_kernels import Device
 from mqa_kernels.conformance.compare import EXACT, Accuracy, expect_equal
-from mqa_kernels.device import Device
 from mqa_kernels.graphs import capturing
 
 _SIZE = 4096
@@ -15,7 +15,7 @@ _ROUNDS = 8
 
 
 def check_graph_replay(device: Device) -> Accuracy:
-    """Replays two graphs in turn, with new inputs each time. `device` must be the current GPU.
+    """Replays two graphs alternately, with new inputs each time. `device` must be the current GPU.
 
     Like the server's, they copy from pinned memory, launch kernels and copy back. Other launches
     run between the replays, so that they can overwrite arguments that a graph failed to keep.
@@ -40,7 +40,6 @@ def check_graph_replay(device: Device) -> Accuracy:
         given.copy_(torch.arange(_SIZE) * (number + 1))
         launch()
         torch.cuda.synchronize()
-        expect_equal(
-            "a graph's replay with new inputs", result, given + step * sum(range(_LAUNCHES))
-        )
+        right = given + step * sum(range(_LAUNCHES))
+        expect_equal("a graph's replay with new inputs", result, right)
     return EXACT

@@ -5,32 +5,26 @@ the device, so a supervising process can name each one before another process ru
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import torch
 
-from mqa_kernels.backends import backends_for
-from mqa_kernels.conformance import check_for
+from mqa_kernels import Backend, Device, backends_for
+from mqa_kernels.conformance import families
 from mqa_kernels.conformance.compare import EXACT, Accuracy
-from mqa_kernels.conformance.faults import Fault, known_faults
-from mqa_kernels.conformance.race import contenders
+from mqa_kernels.conformance.family import Fault
+from mqa_kernels.conformance.race import timed_backends
 from mqa_kernels.conformance.replay import check_graph_replay
-from mqa_kernels.conformance.sweep import checked_variants, timed_variants
-from mqa_kernels.conformance.timing import device_us, read_bandwidth
-from mqa_kernels.conformance.variants import Reader, Variant
-from mqa_kernels.conformance.verdicts import Verdict, verdict_on
-from mqa_kernels.conformance.workloads import WORKLOADS, workloads
-from mqa_kernels.device import Backend, Device
+from mqa_kernels.conformance.results import result_of_error
+from mqa_kernels.conformance.timing import Run, time_us
+from mqa_kernels.conformance.variants import ReadVariant, Variant
+from mqa_kernels.conformance.workloads import WORKLOADS
 
-Group: TypeAlias = Literal["device", "fault", "sweep", "timed"]
-Status: TypeAlias = Literal["passed", "failed", "no_memory"]
 REPLAY = "graph replay"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Speed:
+class Speed(NamedTuple):
     rows: int
     context: int
     bytes: int
@@ -39,15 +33,16 @@ class Speed:
 
 
 class Outcome(NamedTuple):
-    status: Status
-    verdict: Verdict
+    accuracy: Accuracy | None = None
+    failure: str | None = None
+    status: Literal["passed", "failed", "no_memory"] = "passed"
     speed: Speed | None = None
     bandwidth: float | None = None
     """Bytes a second."""
 
 
 class Case(NamedTuple):
-    group: Group
+    group: Literal["device", "fault", "sweep", "timed"]
     name: str
     backend: Backend | None
     """None for a case of the device itself."""
@@ -66,57 +61,53 @@ class Case(NamedTuple):
             return outcome
         except Exception as error:
             try:
-                return Outcome("failed", verdict_on(error, repr(self.backend or self.name), device))
+                return Outcome(*result_of_error(error, self.backend or self.name, device), "failed")
             except MemoryError as shortage:
-                return Outcome("no_memory", Verdict(failure=str(shortage)))
+                return Outcome(None, str(shortage), "no_memory")
 
 
 def cases(device: Device, backends: Sequence[Backend]) -> Iterator[Case]:
     """Each case, for each of `backends` that serves its layout."""
+    on_cpu = device.arch == "cpu"
     # Neighbouring cases differ only in the back end, and share their inputs and right answers.
-    checks = lru_cache(1)(partial(check_for, device=device))
-    batches = lru_cache(1)(partial(workloads, device=device))
+    checks = lru_cache(1)(partial(families.check_for, device=device))
+    workloads = lru_cache(1)(partial(families.workloads, device=device))
 
     def tested(offered: Sequence[Backend]) -> list[Backend]:
         return [backend for backend in offered if backend in backends]
 
-    def rule_out(fault: Fault, backend: Backend) -> Outcome:
-        fault.rule_out(fault.layout, device, backend)
-        return _passed()
+    def microseconds(run: Run) -> float:
+        return time_us({"run": run}, on_cpu=on_cpu)["run"]
 
-    def sweep(variant: Variant, backend: Backend) -> Outcome:
-        return _passed(checks(variant)(backend))
+    def check_fault(fault: Fault, backend: Backend) -> Outcome:
+        fault.check(fault.layout, device, backend)
+        return Outcome(EXACT)
 
-    def time(variant: Reader, name: str, backend: Backend) -> Outcome:
-        work = batches(variant)[WORKLOADS.index(name)]
+    def check_variant(variant: Variant, backend: Backend) -> Outcome:
+        return Outcome(checks(variant)(backend))
+
+    def read_bandwidth() -> Outcome:
+        """The rate at which the device sums a buffer far larger than its caches."""
+        buffer = torch.ones(2**26 if on_cpu else 2**29, device=device.torch_device)
+        return Outcome(EXACT, bandwidth=buffer.nbytes / microseconds(buffer.sum) * 1e6)
+
+    def time(variant: ReadVariant, index: int, backend: Backend) -> Outcome:
+        work = workloads(variant)[index]
         run = work.plan(backend)
         accuracy = work.check(run())
-        speed = Speed(
-            rows=work.rows,
-            context=work.context,
-            bytes=work.bytes,
-            flops=work.flops,
-            microseconds=device_us(run, device),
-        )
-        return _passed(accuracy, speed=speed)
+        speed = Speed(len(work.rows), work.rows.longest, work.bytes, work.flops, microseconds(run))
+        return Outcome(accuracy, speed=speed)
 
-    if device.arch != "cpu":
-        yield Case("device", REPLAY, None, lambda: _passed(check_graph_replay(device)))
-    for fault in known_faults(device):
+    if not on_cpu:
+        yield Case("device", REPLAY, None, lambda: Outcome(check_graph_replay(device)))
+    for fault in families.known_faults(device):
         for backend in tested(backends_for(device, fault.layout)):
-            yield Case("fault", fault.name, backend, partial(rule_out, fault, backend))
-    for variant in checked_variants(device):
+            yield Case("fault", fault.name, backend, partial(check_fault, fault, backend))
+    for variant in families.checked_variants(device):
         for backend in tested(backends_for(device, variant.layout)):
-            yield Case("sweep", str(variant), backend, partial(sweep, variant, backend))
-    yield Case("device", "read bandwidth", None, lambda: _passed(bandwidth=read_bandwidth(device)))
-    for reader in timed_variants(device):
-        for name in WORKLOADS:
-            for backend in tested(contenders(device, reader.layout)):
-                check = partial(time, reader, name, backend)
-                yield Case("timed", f"{name}, {reader}", backend, check)
-
-
-def _passed(
-    accuracy: Accuracy = EXACT, speed: Speed | None = None, bandwidth: float | None = None
-) -> Outcome:
-    return Outcome("passed", Verdict(accuracy), speed, bandwidth)
+            yield Case("sweep", str(variant), backend, partial(check_variant, variant, backend))
+    yield Case("device", "read bandwidth", None, read_bandwidth)
+    for timed in families.timed_variants(device):
+        for i, name in enumerate(WORKLOADS):
+            for backend in tested(timed_backends(device, timed.layout)):
+                yield Case("timed", f"{name}, {timed}", backend, partial(time, timed, i, backend))

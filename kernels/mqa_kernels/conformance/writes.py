@@ -1,98 +1,71 @@
-"""The check of a write variant: the bytes that PyTorch stores on the host, and no others."""
+"""The self-check of a write: it stores the bytes that PyTorch stores on the host, and no others."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from mqa_kernels.attention.cache import KVCache
-from mqa_kernels.attention.write import write_kv
+from mqa_kernels import Backend, Device
 from mqa_kernels.conformance.compare import EXACT, Accuracy, expect_equal, expect_within
-from mqa_kernels.conformance.samples import (
-    Dice,
-    apart,
-    is_interpreted,
-    parts_of,
-    place,
-    poisoned_blocks,
-)
-from mqa_kernels.conformance.variants import Layout, WriteVariant
-from mqa_kernels.conformance.verdicts import Check
-from mqa_kernels.device import Backend, Device
-from mqa_kernels.formats.index_layout import IndexLayout, dequantize
-from mqa_kernels.formats.kv_layout import KVLayout
-from mqa_kernels.indexer.cache import IndexCache
-from mqa_kernels.indexer.write import write_index_keys
+from mqa_kernels.conformance.placement import apart, parts_of
+from mqa_kernels.conformance.results import Check
+from mqa_kernels.conformance.samples import Rng, is_interpreted
+from mqa_kernels.conformance.variants import Variant
 
 _TOKENS = 23
 _SKIPPED = [0, 9]
 
 
+@dataclass(frozen=True, kw_only=True)
+class WriteVariant(Variant, ABC):
+    """Writes are not timed: every back end stores the same bytes, in next to no time."""
+
+    label = "write"
+    keys: torch.dtype = torch.bfloat16
+
+    @abstractmethod
+    def tokens(self, count: int, rng: Rng) -> list[torch.Tensor]:
+        """Random keys, and any other tensors that a write takes."""
+
+    @abstractmethod
+    def write(self, cache: Any, slots: torch.Tensor, backend: Backend, *new: torch.Tensor) -> None:
+        """Stores what `tokens` made."""
+
+    @abstractmethod
+    def read(self, cache: Any, slots: torch.Tensor) -> list[torch.Tensor]:
+        """What `write` stored, decoded."""
+
+    @abstractmethod
+    def rounding_error(self) -> float:
+        """The most that rounding to the format costs, as a share of a vector's largest element."""
+
+
 def write_check(variant: WriteVariant, device: Device) -> Check:
-    layout, dice, host = variant.layout, Dice(), Device.of("cpu")
-    blocks = poisoned_blocks(layout, _TOKENS // layout.block_size + 2)
-    slots = dice.permutation(len(blocks) * layout.block_size)[:_TOKENS]
+    layout, rng, cpu = variant.layout, Rng(), torch.device("cpu")
+    blocks = variant.cache_kind.nan_blocks(layout, _TOKENS // layout.block_size + 2)
+    slots = rng.permutation(len(blocks) * layout.block_size)[:_TOKENS]
     slots[_SKIPPED] = -1
-    if isinstance(layout, IndexLayout):
-        magnitudes = 10.0 ** (dice.below(5, _TOKENS, 1) - 2)
-        drawn = [(dice.normal(_TOKENS, layout.head_dim) * magnitudes).to(variant.keys)]
-    else:
-        keys, values = dice.normal(2, _TOKENS, layout.kv_heads, layout.head_dim)
-        drawn = [keys.to(variant.keys), values.to(variant.values)]
+    unrounded = variant.tokens(_TOKENS, rng)
 
     def check(backend: Backend) -> Accuracy:
-        tokens = drawn
+        tokens = unrounded
         if is_interpreted(device, backend):  # It truncates to bfloat16, where every device rounds.
-            tokens = [part.bfloat16().to(part.dtype) for part in drawn]
-        right = place(layout, blocks, "apart", host)
-        _write(variant, right, tokens, slots, "torch")
-        written = place(layout, blocks, variant.placement, device)
-        _write(variant, written, tokens, slots, backend)
-        actual = apart(written, host.torch_device)
+            tokens = [part.bfloat16().to(part.dtype) for part in unrounded]
+        right = apart(variant.cache_kind.from_blocks(layout, blocks), cpu)
+        variant.write(right, slots, "torch", *tokens)
+        written = variant.place(blocks, device)
+        variant.write(written, slots, backend, *(part.to(device.torch_device) for part in tokens))
+        actual = apart(written, cpu)
         for name, part in parts_of(actual).items():
             expected = getattr(right, name).view(torch.uint8)
             expect_equal(f"bytes of the {name}", part.view(torch.uint8), expected)
 
         # The torch back end was compared with itself, so the tokens must also read back.
-        for stored, given in zip(_read(actual, slots[slots >= 0]), tokens, strict=True):
+        for stored, given in zip(variant.read(actual, slots[slots >= 0]), tokens, strict=True):
             kept = given[slots >= 0].double()
             errors = (stored - kept).abs() / kept.abs().amax(dim=-1, keepdim=True)
-            expect_within("tokens read back", errors, _half_step(layout))
+            expect_within("tokens read back", errors, variant.rounding_error())
         return EXACT
 
     return check
-
-
-def _descales(layout: KVLayout) -> tuple[float, float]:
-    return (0.5, 2.0) if layout.fp8 else (1.0, 1.0)
-
-
-def _write(
-    variant: WriteVariant,
-    cache: IndexCache | KVCache,
-    tokens: Sequence[torch.Tensor],
-    slots: torch.Tensor,
-    backend: Backend,
-) -> None:
-    keys, *values = (part.to(cache.device.torch_device) for part in tokens)
-    if isinstance(cache, IndexCache):
-        write_index_keys(cache, keys, slots, key_scales=variant.key_scales, backend=backend)
-    else:
-        k, v = _descales(cache.layout)
-        write_kv(cache, keys, values[0], slots, k_descale=k, v_descale=v, backend=backend)
-
-
-def _read(cache: IndexCache | KVCache, slots: torch.Tensor) -> list[torch.Tensor]:
-    if isinstance(cache, IndexCache):
-        return [dequantize(cache.layout.element, *cache.gather(slots))]
-    return [
-        x * scale for x, scale in zip(cache.gather(slots), _descales(cache.layout), strict=True)
-    ]
-
-
-def _half_step(layout: Layout) -> float:
-    """The most that rounding to the format costs, as a share of a vector's largest element."""
-    if isinstance(layout, IndexLayout):
-        return 0.5 ** (layout.element.mantissa_bits + 1)
-    return (
-        0.5 ** (layout.fp8.mantissa_bits + 1) if layout.fp8 else torch.finfo(layout.dtype).eps / 2
-    )

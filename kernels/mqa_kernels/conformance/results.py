@@ -5,31 +5,30 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from mqa_kernels import Backend, Device
 from mqa_kernels.conformance.compare import Accuracy, Mismatch
-from mqa_kernels.device import Backend, Device
 
 Check: TypeAlias = Callable[[Backend], Accuracy]
 """Runs a back end. Returns its worst error, or raises `Mismatch`."""
 
 _MAX_REASON = 600
-# Only torch's GPU allocator has a type for this. Drivers, BLAS and the host's allocator have words.
+# Drivers, BLAS and the host's allocator have no exception type for this, only a message.
 _OUT_OF_MEMORY = ("out of memory", "alloc_failed", "allocate memory")
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     accuracy: Accuracy | None = None
     failure: str | None = None
-
-    @property
-    def passed(self) -> bool:
-        return self.failure is None
+    """None if the check passed."""
 
 
 class DeviceLost(RuntimeError):
     """The device takes no more work, as after an illegal access. The process must restart."""
 
 
-def judge(check: Check, backend: Backend, device: Device) -> Verdict:
+def run_check(
+    check: Callable[[Backend], Accuracy | None], backend: Backend, device: Device
+) -> CheckResult:
     """A back end fails by a wrong answer, and by any error in compiling or launching.
 
     Raises:
@@ -37,21 +36,21 @@ def judge(check: Check, backend: Backend, device: Device) -> Verdict:
         DeviceLost: every other back end would now fail too.
     """
     try:
-        return Verdict(check(backend))
+        return CheckResult(check(backend))
     except Exception as error:
-        return verdict_on(error, repr(backend), device)
+        return result_of_error(error, backend, device)
 
 
-def verdict_on(error: Exception, subject: str, device: Device) -> Verdict:
-    """What an error in checking `subject` says about it. Raises as `judge` does."""
+def result_of_error(error: Exception, subject: str, device: Device) -> CheckResult:
+    """What an error in checking `subject` says about it. Raises as `run_check` does."""
     if isinstance(error, Mismatch):
-        return Verdict(error.accuracy, str(error))
+        return CheckResult(error.accuracy, str(error))
     reason = _reason(error)
     if is_out_of_memory(error):
-        raise MemoryError(f"memory ran out while checking {subject}: {reason}") from None
+        raise MemoryError(f"memory ran out while checking {subject!r}: {reason}") from None
     if not _is_alive(device):
-        raise DeviceLost(f"the device failed while checking {subject}: {reason}") from error
-    return Verdict(failure=reason)
+        raise DeviceLost(f"the device failed while checking {subject!r}: {reason}") from error
+    return CheckResult(failure=reason)
 
 
 def _reason(error: Exception) -> str:

@@ -1,23 +1,20 @@
-"""Faults of attention. Under a query of zeros, the output is the mean of the visible values."""
+"""Attention's known faults. With a query of zeros, the output is the mean of visible values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from mqa_kernels.attention.attend import Attention
-from mqa_kernels.attention.cache import KVCache
-from mqa_kernels.attention.plan import AttentionKernel
-from mqa_kernels.attention.scoring import Scoring
-from mqa_kernels.attention.write import write_kv
-from mqa_kernels.conformance.attention import attention_of
+import mqa_kernels as mqa
+from mqa_kernels import Backend, Device, KVCache, KVLayout, Rows, write_kv
+from mqa_kernels.conformance.attention.checks import attention_of
+from mqa_kernels.conformance.attention.variants import KV_CACHE
 from mqa_kernels.conformance.compare import expect_equal
-from mqa_kernels.conformance.samples import poisoned_blocks
-from mqa_kernels.device import Backend, Device
-from mqa_kernels.formats.kv_layout import KVLayout
-from mqa_kernels.planning.rows import Rows
+from mqa_kernels.conformance.family import Fault
+from mqa_kernels.formats.floats import FP8_BY_DTYPE
 
 _HEADS = 8
 
@@ -25,37 +22,48 @@ _HEADS = 8
 _expect = partial(expect_equal, rtol=1.3e-6, atol=1e-5)
 
 
-def stale_nan_leaks(
-    layout: KVLayout, device: Device, backend: Backend, kernel: AttentionKernel
-) -> None:
-    mean = partial(_mean, _holding(layout, device, [16, 34, 35], [2, 2, 4]), backend, kernel=kernel)
+def known_faults(fp8: torch.dtype, device: Device) -> Iterator[Fault]:
+    kv = KVLayout(kv_heads=1, head_dim=64, block_size=16)
+    for kernel in ("unified", "paged_decode"):
+        for name, case in (
+            ("stale NaN leaks", stale_nan_leaks),
+            ("sink counted per split", sink_counted_per_split),
+            ("empty batch", empty_batch),
+        ):
+            yield Fault(f"{kernel}: {name}", kv, partial(case, kernel=kernel))
+    fp8_kv = replace(kv, dtype=fp8)
+    yield Fault("unified: cache offset wraps", fp8_kv, cache_offset_wraps)
+    if device.arch != "cpu":
+        yield Fault("unified: FP8 sums drift at length", fp8_kv, sums_drift)
+    for dtype, flavour in FP8_BY_DTYPE.items():
+        stored = replace(kv, dtype=dtype)
+        yield Fault(f"write: {flavour.name} overflows", stored, write_overflows)
+
+
+def stale_nan_leaks(layout: KVLayout, device: Device, backend: Backend, **options: Any) -> None:
+    cache = _with_values(layout, device, [16, 34, 35], [2, 2, 4])
+    mean = partial(_mean, cache, backend, **options)
     _expect("one key", mean(Rows.decode([[1]], [1])).output, 2)
     _expect("a window of two", mean(Rows.decode([[-1, 2]], [20]), window=2).output, 3)
 
 
 def sink_counted_per_split(
-    layout: KVLayout, device: Device, backend: Backend, kernel: AttentionKernel
+    layout: KVLayout, device: Device, backend: Backend, **options: Any
 ) -> None:
-    cache, rows = (
-        _holding(layout, device, range(1000), [6] * 1000),
-        Rows.decode([range(63)], [1000]),
-    )
+    cache = _with_values(layout, device, range(1000), [6] * 1000)
+    mean = partial(_mean, cache, backend, Rows.decode([range(63)], [1000]), window=128, **options)
     for split_kv in (1, 2, 8, 64):
         for sink, value, log_total in ((math.log(128), 3, math.log(256)), (100.0, 0, 100.0)):
-            output, lse = _mean(
-                cache, backend, rows, sink, window=128, split_kv=split_kv, kernel=kernel
-            )
+            output, lse = mean(sink, split_kv=split_kv)
             _expect(f"output at SplitKV {split_kv}", output, value)
             _expect(f"log-sum-exp at SplitKV {split_kv}", lse, log_total)
 
 
-def empty_batch(
-    layout: KVLayout, device: Device, backend: Backend, kernel: AttentionKernel
-) -> None:
-    cache = _holding(layout, device, [0], [5])
+def empty_batch(layout: KVLayout, device: Device, backend: Backend, **options: Any) -> None:
+    cache = _with_values(layout, device, [0], [5])
     for lens in ([0] * 32, [], [1, 0, 1]):
         rows = Rows.decode(torch.zeros(len(lens), 1, dtype=torch.int32), lens)
-        output, lse = _mean(cache, backend, rows, kernel=kernel)
+        output, lse = _mean(cache, backend, rows, **options)
         _expect(f"output of {len(lens)} rows", output, 5 * torch.tensor(lens).view(-1, 1, 1))
         _expect(f"log-sum-exp of {len(lens)} rows", lse, torch.tensor(lens).view(-1, 1).log())
 
@@ -75,7 +83,7 @@ def cache_offset_wraps(layout: KVLayout, device: Device, backend: Backend) -> No
 
 
 def sums_drift(layout: KVLayout, device: Device, backend: Backend) -> None:
-    cache = _holding(layout, device, range(2**17), [1] * 2**16 + [2] * 2**16)
+    cache = _with_values(layout, device, range(2**17), [1] * 2**16 + [2] * 2**16)
     rows = Rows.decode([range(cache.num_blocks)], [2**17])
     _expect("the mean of 131,072 values", _mean(cache, backend, rows, split_kv=1).output, 1.5)
 
@@ -93,11 +101,11 @@ def _vectors(layout: KVLayout, values: Sequence[float]) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.bfloat16).view(-1, 1, 1).repeat(1, 1, layout.head_dim)
 
 
-def _holding(
+def _with_values(
     layout: KVLayout, device: Device, slots: Sequence[int], values: Sequence[float]
 ) -> KVCache:
     """A pool full of NaN, but for these values."""
-    blocks = poisoned_blocks(layout, max(slots) // layout.block_size + 1)
+    blocks = KV_CACHE.nan_blocks(layout, max(slots) // layout.block_size + 1)
     vectors = _vectors(layout, values)
     write_kv(KVCache.from_blocks(layout, blocks), vectors, vectors, slots, backend="torch")
     return KVCache.from_blocks(layout, blocks.to(device.torch_device))
@@ -105,8 +113,8 @@ def _holding(
 
 def _mean(
     cache: KVCache, backend: Backend, rows: Rows, sink: float = -math.inf, **options: Any
-) -> Attention:
-    """A sink of -inf is none, and spares the cases without one a compile."""
+) -> mqa.Attention:
+    """A sink of -inf has no effect. Always passing one saves compiling a kernel without sinks."""
     q = torch.zeros(len(rows), _HEADS, cache.layout.head_dim, dtype=cache.layout.dtype)
-    scoring = Scoring(sinks=torch.full((_HEADS,), sink, device=cache.keys.device))
+    scoring = mqa.Scoring(sinks=torch.full((_HEADS,), sink, device=cache.keys.device))
     return attention_of(q, cache, rows, scoring, backend, **options)

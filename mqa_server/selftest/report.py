@@ -1,11 +1,11 @@
-"""The self-test's report. docs/trust.md gives its format."""
+"""The self-test's report. docs/self-checks.md gives its format."""
 
 import json
 import math
 import os
 import platform
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib import metadata
@@ -16,7 +16,7 @@ import torch
 
 from mqa_kernels import Backend, Device
 from mqa_kernels.conformance.selftest import Case, Outcome, Speed
-from mqa_server.selftest_runner import Crash
+from mqa_server.selftest.runner import Crash
 from mqa_server.version import VERSION
 
 REPORT_VERSION = 1
@@ -98,15 +98,15 @@ class Report:
         }
 
     def _case(self, case: Case, outcome: Outcome, crash: Crash | None) -> dict[str, Any]:
-        error, limit = outcome.verdict.accuracy or (math.nan, None)
+        error, limit = outcome.accuracy or (math.nan, None)
         speed = outcome.speed
         return _identity(case) | {
             "status": outcome.status,
             "error": error if math.isfinite(error) else None,  # JSON has no NaN.
             "limit": limit,
-            "failure": outcome.verdict.failure,
-            "crash": crash and asdict(crash),
-            "speed": speed and asdict(speed) | {"bandwidth_share": self.bandwidth_share(speed)},
+            "failure": outcome.failure,
+            "crash": crash and crash._asdict(),
+            "speed": speed and speed._asdict() | {"bandwidth_share": self.bandwidth_share(speed)},
         }
 
     @cached_property

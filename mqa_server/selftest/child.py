@@ -1,4 +1,4 @@
-"""The process that runs the self-test's cases, one at a time, for `selftest_runner`."""
+"""The process that runs the self-test's cases, one at a time, for `runner`."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from mqa_kernels.conformance import DeviceLost
+from mqa_kernels.conformance.results import DeviceLost
 
 _PR_SET_PDEATHSIG = 1
 

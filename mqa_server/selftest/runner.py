@@ -7,12 +7,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing import Pipe
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from mqa_kernels import Device
-from mqa_kernels.conformance import DeviceLost, Verdict
+from mqa_kernels.conformance.results import DeviceLost
 from mqa_kernels.conformance.selftest import Case, Outcome
 
 _ENVIRONMENT = {
@@ -20,13 +19,12 @@ _ENVIRONMENT = {
     "PYTHONFAULTHANDLER": "1",  # A fatal signal then prints the Python stack.
     "PYTHONUNBUFFERED": "1",
 }
-_LEAST_START_SECONDS = 300
+_MIN_START_SECONDS = 300
 _EXIT_SECONDS = 10
 _STDERR_BYTES = 8192
 
 
-@dataclass(frozen=True)
-class Crash:
+class Crash(NamedTuple):
     kind: Literal["signal", "exit", "device_lost", "hang"]
     stderr: str
     """The end of what the child wrote during the case."""
@@ -57,14 +55,14 @@ class Runner:
         if self._child is None:
             self._child = _Child()
             try:
-                self._child.ask(self._job, max(self._seconds, _LEAST_START_SECONDS))
+                self._child.call(self._job, max(self._seconds, _MIN_START_SECONDS))
             except Crashed as error:
                 raise RuntimeError(f"no process can start to run the cases; {error}") from None
         try:
-            return self._child.ask(index, self._seconds), None
+            return self._child.call(index, self._seconds), None
         except Crashed as error:
             self.close()
-            return Outcome("failed", Verdict(failure=str(error))), error.crash
+            return Outcome(None, str(error), "failed"), error.crash
 
     def close(self) -> None:
         if self._child:
@@ -79,7 +77,7 @@ class _Child:
         arguments = (str(theirs.fileno()), str(os.getpid()))
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "mqa_server.selftest_child", *arguments],
+                [sys.executable, "-P", "-m", "mqa_server.selftest.child", *arguments],
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=self._stderr,
@@ -88,17 +86,17 @@ class _Child:
                 start_new_session=True,  # Ctrl-C must stop the run, and not look like a crash.
             )
 
-    def ask(self, request: object, seconds: float) -> Any:
+    def call(self, request: object, seconds: float) -> Any:
         try:
             self._connection.send(request)
             if not self._connection.poll(seconds):
                 self._signal(signal.SIGABRT)  # Makes it print where it is stuck.
-                crash = Crash("hang", self._take_stderr())
+                crash = Crash("hang", self._drain_stderr())
                 raise Crashed(f"the process did not answer in {seconds:g} seconds", crash)
             reply = self._connection.recv()
         except (EOFError, ConnectionError):
-            raise self._death() from None
-        stderr = self._take_stderr()
+            raise self._exit_error() from None
+        stderr = self._drain_stderr()
         if isinstance(reply, DeviceLost):
             raise Crashed(str(reply), Crash("device_lost", stderr))
         return reply
@@ -108,9 +106,9 @@ class _Child:
         self._connection.close()
         self._stderr.close()
 
-    def _death(self) -> Crashed:
+    def _exit_error(self) -> Crashed:
         self._wait()
-        code, stderr = self._process.returncode, self._take_stderr()
+        code, stderr = self._process.returncode, self._drain_stderr()
         if code is None or code >= 0:
             crash = Crash("exit", stderr, exit_code=code)
             return Crashed(f"the process exited with status {code}", crash)
@@ -127,7 +125,7 @@ class _Child:
         with suppress(subprocess.TimeoutExpired):  # A process stuck in the driver cannot end.
             self._process.wait(_EXIT_SECONDS)
 
-    def _take_stderr(self) -> str:
+    def _drain_stderr(self) -> str:
         """Passes on what the child has written since the last call, and returns its end."""
         self._stderr.seek(max(0, os.fstat(self._stderr.fileno()).st_size - _STDERR_BYTES))
         text = self._stderr.read().decode(errors="replace")

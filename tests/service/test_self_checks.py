@@ -1,18 +1,30 @@
 """No back end serves a call before it has passed its check, and the fastest that has is chosen."""
 
+import json
 import logging
+import os
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from prometheus_client import CollectorRegistry
 
 from mqa_client import CallShape, Client, InvalidArgument, MqaError, ResourceExhausted, Unsupported
-from mqa_kernels import IndexLayout, backends_for
-from mqa_kernels.conformance import Lap, Verdict, verdicts
+from mqa_kernels import Device, IndexLayout, backends_for
+from mqa_kernels.conformance import results
+from mqa_kernels.conformance.indexer.variants import IndexerVariant
 from mqa_server.engine import backends as choice
+from mqa_server.engine.crash_record import CrashRecord
 from mqa_server.errors import Excluded
+from mqa_server.telemetry.metrics import Metrics
+from tests.service.faulty import abort
 from tests.service.sabotage import Saboteur, one_percent_high, raising
 from tests.service.support import index_call, keys_with_logits, metric
 
@@ -175,7 +187,7 @@ def test_a_server_does_not_start_with_a_cache_that_nothing_can_serve(serve, sabo
     [torch.OutOfMemoryError("no room"), RuntimeError("Triton Error [CUDA]: out of memory")],
     ids=["torch", "driver"],
 )
-def test_running_out_of_memory_is_no_verdict(start, saboteur, error):
+def test_running_out_of_memory_excludes_nothing(start, saboteur, error):
     server, _, index = start()
     saboteur.spoil("triton", "logits", raising(error))
     with pytest.raises(ResourceExhausted, match="memory ran out while checking 'triton'"):
@@ -187,7 +199,7 @@ def test_running_out_of_memory_is_no_verdict(start, saboteur, error):
 def test_a_lost_device_is_not_blamed_on_every_back_end(start, saboteur, monkeypatch):
     server, _, index = start()
     saboteur.spoil("triton", "logits", raising(RuntimeError("an illegal memory access")))
-    monkeypatch.setattr(verdicts, "_is_alive", lambda _: False)
+    monkeypatch.setattr(results, "_is_alive", lambda _: False)
     with pytest.raises(MqaError, match="the device failed while checking 'triton'"):
         index.logits(**index_call())
     assert exclusions(server) == 0
@@ -217,7 +229,7 @@ def test_warming_leaves_nothing_to_check(start, saboteur, backend):
     assert checks(server) == warm
 
 
-def test_verdicts_are_forgotten_least_recent_first(start, saboteur, monkeypatch):
+def test_results_are_forgotten_least_recent_first(start, saboteur, monkeypatch):
     monkeypatch.setattr(choice, "MAX_REMEMBERED", 2)
     server, _, index = start()
     counts = []
@@ -231,12 +243,12 @@ def fix_races(monkeypatch, **times):
     """Gives each back end a decode and a prefill time, or None for a wrong answer."""
     races = []
 
-    def race(workload, backends, device):
+    def race(workload, backends, device, running):
         races.append(backends)
-        laps = {backend: times[backend][workload] for backend in backends}
-        return {b: Lap(Verdict(failure=None if us else "wrong"), us) for b, us in laps.items()}
+        measured = {backend: us for backend in backends if (us := times[backend][workload])}
+        return measured, {backend: "wrong" for backend in backends if backend not in measured}
 
-    monkeypatch.setattr(choice, "contenders", lambda *_: list(times))
+    monkeypatch.setattr(choice, "timed_backends", lambda *_: list(times))
     monkeypatch.setattr(choice, "workloads", lambda *_: range(2))
     monkeypatch.setattr(choice, "race", race)
     return races
@@ -257,12 +269,12 @@ def fix_races(monkeypatch, **times):
 def test_the_fastest_by_a_margin_serves_every_call(start, saboteur, monkeypatch, gluon, winner):
     races = fix_races(monkeypatch, triton=(100, 1000), gluon=gluon)
     server, _, index = start()
-    results = [
+    replies = [
         index.logits(**index_call()),
         index.select(**index_call(40, [100]), k=3),
         index.logits(**index_call(q=torch.ones(1, 8, 128).half())),
     ]
-    assert {result.backend for result in results} == {winner}
+    assert {reply.backend for reply in replies} == {winner}
     assert (len(races), exclusions(server)) == (2, None in gluon)
     # Both raced for the first type of queries. The second needed only the winner.
     assert checks(server, family="indexer") == 3
@@ -281,6 +293,83 @@ def test_a_back_end_that_fails_the_race_stops_serving_at_once(start, saboteur, m
     assert index.logits(**index_call()).backend == "triton"
     with pytest.raises(Unsupported, match="wrong"):
         index.logits(**index_call(), backend="gluon")
+
+
+RANKED = IndexerVariant(layout=IndexLayout(head_dim=32), heads=8)
+
+
+def rank(state_dir, forced=None):
+    """Really times the stand-ins, as a server that starts with this `--state-dir` would."""
+    with pytest.MonkeyPatch.context() as patch, closing(CrashRecord(state_dir, "test")) as record:
+        patch.setattr(choice, "timed_backends", lambda *_: ["triton", "gluon"])
+        backends = choice.Backends(Device.of("cpu"), forced, Metrics(CollectorRegistry()), record)
+        backends.run(choice.SelfCheck(RANKED, forced))
+        return backends.choose(RANKED, None).backend, backends.exclusions()
+
+
+def on_large_prefill(launch, fault):
+    """Goes wrong in one launch of the timed prefill. The first is checked, and the rest timed."""
+    launches = count()
+    return lambda *arguments: len(arguments[-1]) == 32 and next(launches) == launch and fault()
+
+
+def recorded_work(state_dir):
+    (path,) = state_dir.iterdir()
+    return json.loads(path.read_text())["work"]
+
+
+def test_back_ends_are_timed_in_alternation_and_the_record_names_each(saboteur, tmp_path):
+    seen = []
+    for backend in ("triton", "gluon"):
+        saboteur.spoil(
+            backend, "logits", lambda *_, b=backend: seen.append((b, recorded_work(tmp_path)))
+        )
+    assert rank(tmp_path)[1] == []
+    timed = [(backend, f"timing {backend} on {RANKED}") for backend in ("triton", "gluon")]
+    assert [entry for entry in seen if entry[1] != f"{entry[0]} on {RANKED}"] == timed * 12
+    assert [*tmp_path.iterdir()] == []
+
+
+def abort_while_timing(state_dir):
+    saboteur = Saboteur(pytest.MonkeyPatch(), stand_ins=True)
+    saboteur.spoil("triton", "logits", on_large_prefill(3, abort))
+    rank(Path(state_dir))
+
+
+def expect_no_second_crash(saboteur, state_dir):
+    assert recorded_work(state_dir) == f"timing triton on {RANKED}"
+    saboteur.launches.clear()
+    for _restart in range(2):
+        backend, [exclusion] = rank(state_dir)
+        assert (backend, exclusion.backend) == ("gluon", "triton")
+        assert "an earlier process died" in exclusion.reason
+    with pytest.raises(Excluded, match="an earlier process died"):
+        rank(state_dir, forced="triton")
+    assert saboteur.launches["triton"] == 0
+
+
+def test_an_abort_while_timing_is_not_repeated(saboteur, tmp_path):
+    code = f"import sys, {__name__} as tests; tests.abort_while_timing(sys.argv[1])"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    died = subprocess.run([sys.executable, "-c", code, tmp_path], env=env, timeout=300)
+    assert died.returncode == -signal.SIGABRT
+    expect_no_second_crash(saboteur, tmp_path)
+
+
+@pytest.mark.parametrize("launch", [0, 3], ids=["checked", "timed"])
+def test_a_device_lost_while_timing_is_not_lost_again(saboteur, tmp_path, monkeypatch, launch):
+    illegal_access = raising(RuntimeError("an illegal memory access"))
+    saboteur.spoil("triton", "logits", on_large_prefill(launch, illegal_access))
+    monkeypatch.setattr(results, "_is_alive", lambda _: False)
+    with pytest.raises(results.DeviceLost, match="checking 'triton'"):
+        rank(tmp_path)
+    expect_no_second_crash(saboteur, tmp_path)
+
+
+def test_an_error_while_timing_excludes_the_back_end_until_a_restart(saboteur, tmp_path):
+    saboteur.spoil("triton", "logits", on_large_prefill(3, raising(RuntimeError("no launch"))))
+    assert rank(tmp_path) == ("gluon", [("triton", str(RANKED), "RuntimeError: no launch")])
+    assert rank(tmp_path)[1] == []
 
 
 @pytest.mark.gpu
