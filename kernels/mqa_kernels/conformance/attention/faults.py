@@ -40,18 +40,18 @@ def known_faults(fp8: torch.dtype, device: Device) -> Iterator[Fault]:
         yield Fault(f"write: {flavour.name} overflows", stored, write_overflows)
 
 
-def stale_nan_leaks(layout: KVLayout, device: Device, backend: Backend, **options: Any) -> None:
+def stale_nan_leaks(layout: KVLayout, device: Device, backend: Backend, kernel: str) -> None:
     cache = _with_values(layout, device, [16, 34, 35], [2, 2, 4])
-    mean = partial(_mean, cache, backend, **options)
+    mean = partial(_mean, cache, backend, kernel=kernel)
     _expect("one key", mean(Rows.decode([[1]], [1])).output, 2)
     _expect("a window of two", mean(Rows.decode([[-1, 2]], [20]), window=2).output, 3)
 
 
-def sink_counted_per_split(
-    layout: KVLayout, device: Device, backend: Backend, **options: Any
-) -> None:
+def sink_counted_per_split(layout: KVLayout, device: Device, backend: Backend, kernel: str) -> None:
     cache = _with_values(layout, device, range(1000), [6] * 1000)
-    mean = partial(_mean, cache, backend, Rows.decode([range(63)], [1000]), window=128, **options)
+    mean = partial(
+        _mean, cache, backend, Rows.decode([range(63)], [1000]), window=128, kernel=kernel
+    )
     for split_kv in (1, 2, 8, 64):
         for sink, value, log_total in ((math.log(128), 3, math.log(256)), (100.0, 0, 100.0)):
             output, lse = mean(sink, split_kv=split_kv)
@@ -59,11 +59,11 @@ def sink_counted_per_split(
             _expect(f"log-sum-exp at SplitKV {split_kv}", lse, log_total)
 
 
-def empty_batch(layout: KVLayout, device: Device, backend: Backend, **options: Any) -> None:
+def empty_batch(layout: KVLayout, device: Device, backend: Backend, kernel: str) -> None:
     cache = _with_values(layout, device, [0], [5])
     for lens in ([0] * 32, [], [1, 0, 1]):
         rows = Rows.decode(torch.zeros(len(lens), 1, dtype=torch.int32), lens)
-        output, lse = _mean(cache, backend, rows, **options)
+        output, lse = _mean(cache, backend, rows, kernel=kernel)
         _expect(f"output of {len(lens)} rows", output, 5 * torch.tensor(lens).view(-1, 1, 1))
         _expect(f"log-sum-exp of {len(lens)} rows", lse, torch.tensor(lens).view(-1, 1).log())
 

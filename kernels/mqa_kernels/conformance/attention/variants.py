@@ -52,8 +52,8 @@ class AttentionVariant(ReadVariant):
         sinks, slopes = rng.normal(self.heads), rng.uniform(self.heads) / 8
         return Scoring(
             softcap=2.0 * self.softcap,
-            sinks=self.sinks and sinks.to(self.sinks).to(device),
-            alibi_slopes=self.alibi_slopes and slopes.to(self.alibi_slopes).to(device),
+            sinks=sinks.to(self.sinks).to(device) if self.sinks else None,
+            alibi_slopes=slopes.to(self.alibi_slopes).to(device) if self.alibi_slopes else None,
             q_descale=0.5,
             k_descale=1.5,
             v_descale=3.0,
