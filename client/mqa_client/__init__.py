@@ -1,26 +1,9 @@
 """The client of mqa-server. It needs neither torch nor Triton."""
 
 from mqa_client.access import Tls
-from mqa_client.async_client import (
-    AsyncClient,
-    AsyncIndexCache,
-    AsyncIndexStep,
-    AsyncInlineIndexCache,
-    AsyncInlineKVCache,
-    AsyncKVCache,
-    AsyncKVStep,
-)
 from mqa_client.blocks import Blocks
 from mqa_client.calls.indexer import IndexerArguments
-from mqa_client.client import (
-    Client,
-    IndexCache,
-    IndexStep,
-    InlineIndexCache,
-    InlineKVCache,
-    KVCache,
-    KVStep,
-)
+from mqa_client.client import AsyncClient, Client
 from mqa_client.errors import (
     AlreadyExists,
     DeadlineExceeded,
@@ -32,6 +15,22 @@ from mqa_client.errors import (
     Unauthenticated,
     Unavailable,
     Unsupported,
+)
+from mqa_client.families.attention import (
+    AsyncInlineKVCache,
+    AsyncKVCache,
+    AsyncKVStep,
+    InlineKVCache,
+    KVCache,
+    KVStep,
+)
+from mqa_client.families.indexer import (
+    AsyncIndexCache,
+    AsyncIndexStep,
+    AsyncInlineIndexCache,
+    IndexCache,
+    IndexStep,
+    InlineIndexCache,
 )
 from mqa_client.merging import MergedAttention, MergedTopK, merge_attention, merge_top_k
 from mqa_client.placement import place_sequence, rank_pods

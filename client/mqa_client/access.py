@@ -1,4 +1,4 @@
-"""What a client shows to a server that controls access, and how it checks the server."""
+"""A client's bearer token and TLS settings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,12 +22,12 @@ class Tls:
     """Files are PEM, and are read when the client is made."""
 
     ca_file: Path | str | None = None
-    """Who may vouch for the server. The default is the public authorities."""
+    """The CAs that may sign the server's certificate. The default is the public CAs."""
     cert_file: Path | str | None = None
     key_file: Path | str | None = None
     """This client's certificate and key, for mutual TLS."""
     server_name: str | None = None
-    """The name that the server's certificate must bear, if not the address's."""
+    """The name to expect in the server's certificate, if it is not the address's host."""
 
 
 class Access:

@@ -1,21 +1,21 @@
 """Exported blocks, labelled with the kind of cache that they came from."""
 
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mqa_client.errors import InvalidArgument
-from mqa_client.results import IndexCacheSpec, KVCacheSpec
-
-Spec = IndexCacheSpec | KVCacheSpec
+from mqa_client.messages import dtype_name
+from mqa_client.results import CacheSpec
+from mqa_client.wire.tensors import Array
 
 _KEEP_LABELS = {np.concatenate, np.stack, np.vstack, np.hstack, np.append, np.delete, np.copy}
 """These return plain arrays for a subclass, though they only move its bytes."""
 
 
 class Label(NamedTuple):
-    spec: Spec
+    spec: CacheSpec
     version: int
 
 
@@ -25,11 +25,11 @@ class Blocks(np.ndarray[Any, Any]):
     _labels: tuple[Label, ...]
     """More than one after unlike blocks are concatenated."""
 
-    def __new__(cls, array: Any, spec: Spec, block_format_version: int = 1) -> "Blocks":
+    def __new__(cls, array: Any, spec: CacheSpec, block_format_version: int = 1) -> "Blocks":
         return _labelled(array, (Label(spec, block_format_version),))
 
     @property
-    def spec(self) -> Spec | None:
+    def spec(self) -> CacheSpec | None:
         """The kind of cache that the bytes are for, or None if they are of several kinds."""
         return self._labels[0].spec if len(self._labels) == 1 else None
 
@@ -63,21 +63,34 @@ def label_of(field: str, value: object) -> Label | None:
     return labels[0] if labels else None
 
 
-def check_kind(field: str, found: Spec, wanted: Spec, *, any_layout: bool = False) -> None:
+def check_kind(
+    field: str, found: CacheSpec, wanted: CacheSpec, *, any_layout: bool = False
+) -> None:
     """Refuses bytes that would be misread."""
     if _kind(found, any_layout) != _kind(wanted, any_layout):
         raise InvalidArgument(f"{field} holds blocks of {found}; they cannot be read as {wanted}")
 
 
-def check_label(field: str, value: object, wanted: Spec) -> None:
+def check_label(field: str, value: object, wanted: CacheSpec) -> None:
     if label := label_of(field, value):
         check_kind(field, label.spec, wanted)
 
 
-def _kind(spec: Spec, any_layout: bool = False) -> tuple[object, ...]:
+def check_dtype(blocks: Array, stored: str) -> None:
+    """Raw bytes may have any dtype, except a 16- or 8-bit float other than the stored one."""
+    name = dtype_name(blocks.dtype)
+    if name != stored and (name.startswith("fp8_") or name in ("bfloat16", "float16")):
+        raise InvalidArgument(f"the dtype of blocks is {name}; it must be {stored}, or raw bytes")
+
+
+def in_layout(spec: Any, layout: str | None) -> Any:
+    return spec if layout is None else replace(spec, layout=layout)
+
+
+def _kind(spec: CacheSpec, any_layout: bool = False) -> tuple[object, ...]:
     """What decides the meaning of a block's bytes. `key_scales` only guides writes."""
     ignored = ("key_scales", "layout") if any_layout else ("key_scales",)
-    return tuple(item for item in asdict(spec).items() if item[0] not in ignored)
+    return tuple(item for item in vars(spec).items() if item[0] not in ignored)
 
 
 def _labels_in(*values: object) -> tuple[Label, ...]:

@@ -52,11 +52,11 @@ Call: TypeAlias = Generator[Rpc, Any, T]
 def blocking(call: Callable[Concatenate[Self, P], Call[T]]) -> Callable[Concatenate[Self, P], T]:
     @wraps(call)
     def method(self: Self, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        steps, send, reply = call(self, *args, **kwargs), _sender(self._connection), None
+        rpcs, send, reply = call(self, *args, **kwargs), _sender(self._connection), None
         with typed_errors():
             try:
                 while True:
-                    reply = send(steps.send(reply))
+                    reply = send(rpcs.send(reply))
             except StopIteration as done:
                 result: T = done.value
         return result
@@ -69,11 +69,11 @@ def awaitable(
 ) -> Callable[Concatenate[Self, P], Coroutine[Any, Any, T]]:
     @wraps(call)
     async def method(self: Self, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        steps, send, reply = call(self, *args, **kwargs), _sender(self._connection), None
+        rpcs, send, reply = call(self, *args, **kwargs), _sender(self._connection), None
         with typed_errors():
             try:
                 while True:
-                    reply = await send(steps.send(reply))
+                    reply = await send(rpcs.send(reply))
             except StopIteration as done:
                 result: T = done.value
         return result
@@ -89,7 +89,7 @@ def _sender(connection: Connection) -> Callable[[Rpc], Any]:
         timeout = connection.timeout if rpc.timeout is None else rpc.timeout
         if timeout is not None and not (isinstance(timeout, int | float | Real) and timeout >= 0):
             raise InvalidArgument(f"timeout is {timeout!r}; it must be 0 or more seconds, or inf")
-        # gRPC takes a deadline that is years away for one that has passed.
+        # gRPC treats a deadline that is years away as already expired.
         left = None if timeout is None or timeout > 1e8 else started + timeout - time.monotonic()
         return connection.send(Rpc(rpc.request, left, rpc.tensors))
 

@@ -1,67 +1,72 @@
-"""The blocking client. It and its cache objects may be shared between threads."""
+"""The blocking client and the asyncio one, which have the same methods."""
 
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
-from mqa_client.calling import blocking
-from mqa_client.calls import attention, blocks, indexer, server
-from mqa_client.connecting import Connecting
-from mqa_client.handles import Inline, Resident, Step, opens
-from mqa_client.inline import InlineCaches
+from mqa_client import families
+from mqa_client.access import Access, Tls
+from mqa_client.calling import (
+    DEFAULT_TIMEOUT,
+    Call,
+    Connected,
+    Connection,
+    Rpc,
+    awaitable,
+    blocking,
+    typed_errors,
+)
+from mqa_client.calls import server
+from mqa_client.errors import InvalidArgument
+from mqa_client.results import CacheInfo
+from mqa_client.transport.asynchronous import AsyncTransport
 from mqa_client.transport.blocking import BlockingTransport
+from mqa_client.wire import service_pb2 as pb
 
 
-class IndexStep(Step):
-    logits = blocking(indexer.logits)
-    select = blocking(indexer.select)
+def list_caches(self: Connected, *, timeout: float | None = None) -> Call[list[CacheInfo]]:
+    """All caches, in order of name. Those of a family newer than this client are left out."""
+    caches = (yield Rpc(pb.ListCachesRequest(), timeout)).caches
+    return [f.info(cache) for cache in caches for f in families.FAMILIES if f.includes(cache)]
 
 
-class KVStep(Step):
-    attend = blocking(attention.attend)
+class _BaseClient:
+    _transport_class: Any
+
+    def __init__(
+        self,
+        address: str = "localhost:50051",
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        lane: bool = False,
+        retries: int = 3,
+        token: str | None = None,
+        token_file: Path | str | None = None,
+        tls: Tls | None = None,
+    ) -> None:
+        """Connects on first use, and again whenever the connection is lost.
+
+        Args:
+            timeout: the seconds that a call may take by default, retries included.
+            lane: send kernel calls through shared memory, to a server on this node that offers it.
+            retries: how often to repeat a call that changes nothing, if it gets `Unavailable`.
+            token: a bearer token. Without `tls` it travels in the clear.
+            token_file: holds the token on its first line, and may be replaced while in use.
+        """
+        if type(retries) is not int or retries < 0:
+            raise InvalidArgument(f"retries is {retries!r}; it must be an integer, 0 or more")
+        with typed_errors():
+            access = Access(token, token_file, tls)
+        self._transport = self._transport_class(address, timeout, lane, retries, access)
+        self._connection: Connection = self._transport
 
 
-class Cache(Resident):
-    warm = blocking(blocks.warm)
-    import_blocks = blocking(blocks.import_blocks)
-    export_blocks = blocking(blocks.export_blocks)
-    copy_blocks = blocking(blocks.copy_blocks)
-    delete = blocking(blocks.delete)
+class Client(families.Methods, _BaseClient):
+    """A connection to one server. It and its cache objects may be shared between threads."""
 
-
-class IndexCache(Cache):
-    step = opens(IndexStep)
-    write = blocking(indexer.write)
-    logits = blocking(indexer.logits)
-    select = blocking(indexer.select)
-
-
-class KVCache(Cache):
-    step = opens(KVStep)
-    write = blocking(attention.write)
-    attend = blocking(attention.attend)
-
-
-class InlineIndexCache(Inline):
-    logits = blocking(indexer.logits)
-    select = blocking(indexer.select)
-
-
-class InlineKVCache(Inline):
-    attend = blocking(attention.attend)
-
-
-class Client(InlineCaches[InlineIndexCache, InlineKVCache], Connecting[BlockingTransport]):
-    """A connection to one server."""
-
-    _opener = server.Opener(IndexCache, KVCache)
-    _inline_index, _inline_kv = InlineIndexCache, InlineKVCache
     _transport_class = BlockingTransport
 
     info = blocking(server.info)
-    create_index_cache = blocking(_opener.create_index_cache)
-    create_kv_cache = blocking(_opener.create_kv_cache)
-    index_cache = blocking(_opener.index_cache)
-    kv_cache = blocking(_opener.kv_cache)
-    list_caches = blocking(server.list_caches)
+    list_caches = blocking(list_caches)
     delete_cache = blocking(server.delete_cache)
 
     def close(self) -> None:
@@ -73,3 +78,23 @@ class Client(InlineCaches[InlineIndexCache, InlineKVCache], Connecting[BlockingT
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class AsyncClient(families.AsyncMethods, _BaseClient):
+    """A connection to one server, for asyncio."""
+
+    _transport_class = AsyncTransport
+
+    info = awaitable(server.info)
+    list_caches = awaitable(list_caches)
+    delete_cache = awaitable(server.delete_cache)
+
+    async def close(self) -> None:
+        """Disconnects. Caches stay on the server."""
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -9,10 +9,10 @@ from mqa_client.wire import service_pb2 as pb
 
 
 class MqaError(Exception):
-    """The base of them all. Raised itself for a fault in the server."""
+    """The base of all client errors. It is raised itself for an internal error in the server."""
 
     request_id: str | None = None
-    """Finds the call in the server's log. None if the server did not answer."""
+    """Identifies the call in the server's log. None if the server did not answer."""
 
 
 class InvalidArgument(MqaError, ValueError):
@@ -32,14 +32,14 @@ class AlreadyExists(MqaError):
 
 
 class ResourceExhausted(MqaError):
-    """The call passes a limit that the message names, and changed nothing.
+    """The call exceeds a limit that the message names, and changed nothing.
 
     Or the device ran out of memory. Then an append may have landed; it is safe to repeat.
     """
 
 
 class Unsupported(MqaError):
-    """The call's back end failed its check on the server's device, or the server lacks the call."""
+    """The call's back end failed its self-check on the device, or the server lacks the call."""
 
 
 class Unauthenticated(MqaError):
@@ -79,15 +79,15 @@ def from_rpc_error(error: grpc.RpcError) -> MqaError:
         message = "the server cut the call off, as it does when it stops"
     trailers: Any = error.trailing_metadata() or ()
     request_id = next((value for key, value in trailers if key == REQUEST_ID), None)
-    return _identified(_BY_CODE.get(error.code(), MqaError)(message), request_id)
+    return _with_request_id(_BY_CODE.get(error.code(), MqaError)(message), request_id)
 
 
 def from_failure(failure: pb.Failure) -> MqaError:
     kind = next((kind for c, kind in _BY_CODE.items() if c.value[0] == failure.code), MqaError)
-    return _identified(kind(failure.message), failure.request_id)
+    return _with_request_id(kind(failure.message), failure.request_id)
 
 
-def _identified(error: MqaError, request_id: str | None) -> MqaError:
+def _with_request_id(error: MqaError, request_id: str | None) -> MqaError:
     if request_id:
         error.request_id = request_id
         error.add_note(f"request id: {request_id}")

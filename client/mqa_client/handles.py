@@ -1,13 +1,15 @@
-"""What a cache object holds: a connection, and the way to name its keys in a request."""
+"""The bases of cache and step objects. Each has a connection and a way to name its cache."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
-from mqa_client.calling import Connection, Rpc, typed_errors
+from mqa_client.calling import Call, Connected, Connection, Rpc, typed_errors
 from mqa_client.errors import InvalidArgument, MqaError
-from mqa_client.messages import build, padded_tables
-from mqa_client.results import CacheInfo
+from mqa_client.messages import build, padded_tables, parse
+from mqa_client.results import CacheInfo, CacheSpec
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import TensorLike
 
@@ -15,15 +17,41 @@ P = ParamSpec("P")
 S = TypeVar("S")
 
 
+@dataclass(frozen=True)
+class Family:
+    """All that shared code knows about one family of caches."""
+
+    name: str
+    """Its field in the `CacheSpec` message."""
+    spec: type[CacheSpec]
+    dtype_field: str
+    """The field of the spec that names the stored number format."""
+    converts_layouts: bool
+    """Whether the server converts imports and exports between its layouts."""
+
+    def message(self, **fields: object) -> pb.CacheSpec:
+        kind = type(getattr(pb.CacheSpec(), self.name))
+        return pb.CacheSpec(**{self.name: build(kind, **fields)})
+
+    def includes(self, cache: pb.CacheInfo) -> bool:
+        return bool(cache.spec.WhichOneof("kind") == self.name)
+
+    def info(self, cache: pb.CacheInfo) -> CacheInfo:
+        spec = parse(self.spec, getattr(cache.spec, self.name))
+        return parse(CacheInfo, cache, cache.handle, spec=spec)
+
+
 class Source:
     _connection: Connection
 
-    def _name_keys(self, source: pb.CacheSource, layer: int | None) -> None:
+    def _fill_source(self, source: pb.CacheSource, layer: int | None) -> None:
         raise NotImplementedError
 
 
 class Resident(Source):
     """A cache on the server."""
+
+    _family: ClassVar[Family]
 
     def __init__(self, connection: Connection, info: CacheInfo) -> None:
         self._connection = connection
@@ -38,7 +66,7 @@ class Resident(Source):
             raise InvalidArgument(f"layer is missing; it must be from 0 to {self.info.layers - 1}")
         return build(pb.CacheLayer, handle=self._handle, layer=layer)
 
-    def _name_keys(self, source: pb.CacheSource, layer: int | None) -> None:
+    def _fill_source(self, source: pb.CacheSource, layer: int | None) -> None:
         if type(layer) is int and 0 <= layer < self.info.layers:
             source.resident.handle.CopyFrom(self._handle)
             source.resident.layer = layer
@@ -53,7 +81,7 @@ class Inline(Source):
         self._connection = connection
         self._message = source
 
-    def _name_keys(self, source: pb.CacheSource, layer: int | None) -> None:
+    def _fill_source(self, source: pb.CacheSource, layer: int | None) -> None:
         if layer is not None:
             raise InvalidArgument(f"layer is {layer!r}; an inline cache has no layers")
         source.CopyFrom(self._message)
@@ -84,19 +112,18 @@ class Step(Source):
                 row_starts=row_starts,
                 row_ends=row_ends,
             )
-            self._connection = self._route = _StepRoute(
-                cache._connection, build(pb.Step, batch=batch, slots=slots)
-            )
+            step = build(pb.Step, batch=batch, slots=slots)
+        self._connection: _StepConnection = _StepConnection(cache._connection, step)
         self._cache = cache
 
-    def _name_keys(self, source: pb.CacheSource, layer: int | None) -> None:
-        self._cache._name_keys(source, layer)
+    def _fill_source(self, source: pb.CacheSource, layer: int | None) -> None:
+        self._cache._fill_source(source, layer)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._route.step = None
+        self._connection.step = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -105,7 +132,7 @@ class Step(Source):
         self.__exit__()
 
 
-class _StepRoute:
+class _StepConnection:
     def __init__(self, connection: Connection, step: pb.Step) -> None:
         self._connection = connection
         self.timeout = connection.timeout
@@ -117,7 +144,35 @@ class _StepRoute:
         return self._connection.send(rpc, self.step)
 
 
-def opens(kind: Callable[Concatenate[Resident, P], S]) -> Callable[Concatenate[Resident, P], S]:
+def returning(
+    kind: Callable[[Connection, CacheInfo], S], call: Callable[Concatenate[Any, P], Call[CacheInfo]]
+) -> Callable[Concatenate[Any, P], Call[S]]:
+    """Makes a call that creates or finds a cache return an object of the class `kind`."""
+
+    @wraps(call)
+    def method(client: Connected, /, *args: P.args, **kwargs: P.kwargs) -> Call[S]:
+        return kind(client._connection, (yield from call(client, *args, **kwargs)))
+
+    return method
+
+
+def inline_method(
+    kind: Callable[[Connection, pb.CacheSource], S],
+    pack: Callable[Concatenate[Any, P], pb.CacheSource],
+) -> Callable[Concatenate[Any, P], S]:
+    """Makes a client's method of a function that copies tensors into an inline cache."""
+
+    @wraps(pack)
+    def method(client: Connected, /, *args: P.args, **kwargs: P.kwargs) -> S:
+        with typed_errors():
+            return kind(client._connection, pack(client, *args, **kwargs))
+
+    return method
+
+
+def step_method(
+    kind: Callable[Concatenate[Resident, P], S],
+) -> Callable[Concatenate[Resident, P], S]:
     """Makes a step's class a method of its cache."""
 
     def step(cache: Resident, /, *args: P.args, **kwargs: P.kwargs) -> S:

@@ -36,12 +36,12 @@ def merge_top_k(results: Iterable[SelectResult | MergedTopK], split: ContextSpli
     Args:
         results: one for each part of `split`, in order, all with `return_scores` and the same `k`.
     """
-    parts = _every_part(results, split, SelectResult, MergedTopK)
-    scores = np.hstack(_alike(parts, "scores"))
+    parts = _checked_parts(results, split, SelectResult, MergedTopK)
+    scores = np.hstack(_field_of_each(parts, "scores"))
     positions = np.hstack([split.to_context(n, part.indices) for n, part in enumerate(parts)])
     k = parts[0].indices.shape[1]
 
-    best = np.argpartition(_merit(scores, positions), -k)[:, -k:]
+    best = np.argpartition(_sort_keys(scores, positions), -k)[:, -k:]
     indices = np.take_along_axis(positions, best, axis=1).astype(np.int32)
     ascending = indices.view(np.uint32).argsort()  # Unsigned, so that -1 comes last.
     return MergedTopK(
@@ -63,13 +63,13 @@ def merge_attention(
         results: one for each part of `split`, all with `return_lse`.
         sinks: `[heads]`. Give them here and not to the parts, which would each count them.
     """
-    parts = _every_part(results, split, AttendResult, MergedAttention)
-    outputs, lses = _alike(parts, "output"), _alike(parts, "lse")
+    parts = _checked_parts(results, split, AttendResult, MergedAttention)
+    outputs, lses = _field_of_each(parts, "output"), _field_of_each(parts, "lse")
     if sinks is not None:
         lses.append(_sink_logits(sinks, lses[0].shape))
 
     logits = np.array(lses, np.float64)
-    # A finite peak keeps a row without keys from computing -inf less -inf.
+    # A finite peak keeps a row without keys from computing -inf minus -inf.
     peak = np.nan_to_num(logits.max(axis=0))
     with np.errstate(all="ignore"):
         weights = np.exp(logits - peak)
@@ -80,7 +80,7 @@ def merge_attention(
     return MergedAttention(output=output.astype(outputs[0].dtype), lse=lse.astype(np.float32))
 
 
-def _merit(scores: Array, positions: Array) -> Array:
+def _sort_keys(scores: Array, positions: Array) -> Array:
     """Integers that rise with the score and then fall with the position. Padding is lowest."""
     bits = scores.astype(np.float32).view(np.int32).astype(np.int64)
     # From sign and magnitude to two's complement, which also makes -0 equal to 0.
@@ -88,7 +88,7 @@ def _merit(scores: Array, positions: Array) -> Array:
     return np.where(positions < 0, np.iinfo(np.int64).min, (ordered << 32) - positions)
 
 
-def _every_part(results: Iterable[object], split: ContextSplit, *kinds: type) -> list[Any]:
+def _checked_parts(results: Iterable[object], split: ContextSplit, *kinds: type) -> list[Any]:
     """Refuses to merge without a part: the answer would look whole, and be wrong."""
     if not isinstance(split, ContextSplit):
         raise InvalidArgument(f"split is {split!r}; it must be a ContextSplit")
@@ -108,7 +108,7 @@ def _every_part(results: Iterable[object], split: ContextSplit, *kinds: type) ->
     return parts
 
 
-def _alike(parts: Sequence[object], field: str) -> list[Array]:
+def _field_of_each(parts: Sequence[object], field: str) -> list[Array]:
     """A field of every part, all of one dtype and shape."""
     arrays = [getattr(part, field) for part in parts]
     first = arrays[0]

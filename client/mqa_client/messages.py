@@ -1,6 +1,7 @@
-"""Between Python values and protobuf messages, field by field, as the proto describes them."""
+"""Converts between Python values and protobuf messages, using the proto's field types."""
 
 import dataclasses
+from collections.abc import Iterable
 from functools import cache
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -10,10 +11,10 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from mqa_client.errors import InvalidArgument
-from mqa_client.results import CacheInfo, IndexCacheSpec, KVCacheSpec, Limits
+from mqa_client.results import CallShape, Limits
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.enums import decode_enum, encode_enum
-from mqa_client.wire.tensors import TensorLike, as_array, encode_tensor
+from mqa_client.wire.tensors import Array, TensorLike, as_array, encode_tensor
 
 M = TypeVar("M", bound=Message)
 Result = TypeVar("Result")
@@ -34,17 +35,23 @@ def parse(kind: type[Result], *messages: Message, **given: object) -> Result:
     return kind(**given, **{name: _decode(owners[name], name) for name in names})
 
 
-def parse_cache_info(cache: pb.CacheInfo) -> CacheInfo:
-    spec = cache.spec
-    is_index = spec.HasField("index")
-    parsed = parse(IndexCacheSpec, spec.index) if is_index else parse(KVCacheSpec, spec.kv)
-    return parse(CacheInfo, cache, cache.handle, spec=parsed)
+def dtype_name(dtype: object) -> str:
+    """The wire's name for a NumPy or torch dtype, or for its name."""
+    return getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").replace("float8_", "fp8_")
 
 
-def spec_message(spec: IndexCacheSpec | KVCacheSpec) -> pb.CacheSpec:
-    if isinstance(spec, IndexCacheSpec):
-        return pb.CacheSpec(index=build(pb.IndexCacheSpec, **vars(spec)))
-    return pb.CacheSpec(kv=build(pb.KvCacheSpec, **vars(spec)))
+def call_shapes(shapes: Iterable[CallShape]) -> list[pb.CallShape]:
+    def fields(shape: CallShape) -> dict[str, object]:
+        given = {name: value for name, value in vars(shape).items() if value is not None}
+        return {n: dtype_name(x) if n.endswith("dtype") else x for n, x in given.items()}
+
+    return [build(pb.CallShape, **fields(shape)) for shape in shapes]
+
+
+def inline_source(spec: pb.CacheSpec, parts: list[Array]) -> pb.CacheSource:
+    """Packs tensors `[blocks, ...]` so that each block holds its share of each, in order."""
+    rows = [part.ravel().view(np.uint8).reshape(len(part), part[:1].nbytes) for part in parts]
+    return pb.CacheSource(inline=build(pb.InlineCache, spec=spec, blocks=np.hstack(rows)))
 
 
 def padded_tables(tables: TensorLike) -> TensorLike:

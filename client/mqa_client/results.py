@@ -30,7 +30,7 @@ class KernelResult:
     backend: Backend
     schedule: Schedule
     split_kv: int
-    """The value used. Under the balanced schedule, the most pieces that a row was cut into."""
+    """The value used. Under the balanced schedule, the most splits that any row has."""
     timings: Timings
 
 
@@ -77,7 +77,7 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class Exclusion:
-    """A back end that does not serve some calls, because it failed its check for them."""
+    """A back end that does not serve some calls, because it failed its self-check for them."""
 
     backend: Backend
     variant: str
@@ -104,8 +104,16 @@ class ServerInfo:
     triton_version: str = ""
 
 
+class CacheSpec:
+    """The base of each family's spec: a dataclass with the fields of its message."""
+
+    layout: str
+    head_dim: int
+    block_size: int
+
+
 @dataclass(frozen=True, kw_only=True)
-class IndexCacheSpec:
+class IndexCacheSpec(CacheSpec):
     format: IndexFormat
     layout: IndexLayout
     head_dim: int
@@ -114,7 +122,7 @@ class IndexCacheSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KVCacheSpec:
+class KVCacheSpec(CacheSpec):
     dtype: str
     layout: KVLayout
     kv_heads: int
@@ -127,12 +135,12 @@ class KVCacheSpec:
 class CacheInfo:
     name: str
     epoch: int
-    spec: IndexCacheSpec | KVCacheSpec
+    spec: CacheSpec
     layers: int
     num_blocks: int
     block_bytes: int
     block_format_version: int
-    """Keep this with exported blocks that you store, and give it back to `import_blocks`."""
+    """Store this and `spec` beside raw exported bytes, and pass both to `import_blocks`."""
     blocks_per_transfer: int
 
 

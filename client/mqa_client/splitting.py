@@ -10,7 +10,7 @@ from mqa_client.errors import InvalidArgument
 from mqa_client.wire.tensors import Array, TensorLike, as_array
 
 _POSITIONS = 2**31
-"""How many there are: selected indices are int32."""
+"""The number of possible positions, as selected indices are int32."""
 
 
 class ContextSplit:
@@ -45,7 +45,7 @@ class ContextSplit:
 
     @classmethod
     def round_robin(cls, *, parts: int, block_size: int) -> Self:
-        """Deals a context out, `block_size` keys at a time, beginning with part 0."""
+        """Gives each part `block_size` keys in rotation, beginning with part 0."""
         parts = _integer("parts", parts, 1, _POSITIONS)
         block_size = _integer("block_size", block_size, 1, _POSITIONS // parts)
         return cls(np.arange(parts) * block_size, period=parts * block_size)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.carriers import Carrier
+from mqa_client.wire.codecs import TensorCodec
 from mqa_server.engine.job import Caller
 from mqa_server.operations.call import Operation, Step
 from mqa_server.operations.families import KERNELS
@@ -35,7 +35,7 @@ class Calls:
         name: str,
         request: Any,
         reply: Any,
-        codec: Carrier,
+        codec: TensorCodec,
         caller: Caller,
         step_of: Callable[[pb.Step], Step] | None = None,
     ) -> None:

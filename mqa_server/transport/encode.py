@@ -8,14 +8,14 @@ import numpy as np
 from google.protobuf.message import Message
 
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.carriers import Carrier
+from mqa_client.wire.codecs import TensorCodec
 from mqa_client.wire.enums import encode_enum
 from mqa_server.caches.spec import Spec
 
 M = TypeVar("M", bound=Message)
 
 
-def fill(message: M, values: Mapping[str, Any], codec: Carrier | None = None) -> M:
+def fill(message: M, values: Mapping[str, Any], codec: TensorCodec | None = None) -> M:
     """Sets the fields of these names. Enums are given by name, and `codec` places the arrays."""
     fields, arrays = message.DESCRIPTOR.fields_by_name, []
     for name, value in values.items():
@@ -31,7 +31,7 @@ def fill(message: M, values: Mapping[str, Any], codec: Carrier | None = None) ->
             fill(getattr(message, name), _members(value))
         else:
             setattr(message, name, _scalar(field, value))
-    (codec or Carrier()).place(arrays)
+    (codec or TensorCodec()).place(arrays)
     return message
 
 

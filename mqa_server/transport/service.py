@@ -9,7 +9,7 @@ import grpc
 
 from mqa_client.wire import REQUEST_ID, SERVICE
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.carriers import Carrier, decode
+from mqa_client.wire.codecs import TensorCodec, decode
 from mqa_kernels import InvalidArgument
 from mqa_server.caches.registry import Cache
 from mqa_server.config.settings import triton_version
@@ -61,7 +61,7 @@ class Service:
         try:
             has_attachment = hasattr(reply, "attachment")
             request, codec = (
-                decode(kind, data) if has_attachment else (kind.FromString(data), Carrier())
+                decode(kind, data) if has_attachment else (kind.FromString(data), TensorCodec())
             )
             if name in OPERATIONS:
                 self._calls.answer(name, request, reply, codec, caller)

@@ -8,7 +8,7 @@ from functools import partial
 
 from mqa_client.wire import WireError
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.carriers import Carrier, SharedMemory, decode
+from mqa_client.wire.codecs import SharedMemoryCodec, TensorCodec, decode
 from mqa_client.wire.steps import STEPS_PER_STREAM
 from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_int
@@ -38,7 +38,7 @@ class Stream:
         self._is_connected = is_connected
         self._steps: dict[int, Step | str] = {}
         """A step that could not be decoded is kept as its error message."""
-        self._lane = None if memory is None else SharedMemory(memory)
+        self._lane = None if memory is None else SharedMemoryCodec(memory)
         self.pinned: PinnedLane | None = None
         self.is_busy = False
         self.is_stopping = False
@@ -74,7 +74,7 @@ class Stream:
             failure = pb.Failure(code=code.value[0], message=message, request_id=origin.request_id)
             return pb.RunStepsResponse(failure=failure).SerializeToString()
 
-    def _read(self, data: bytes | LimitExceeded) -> tuple[pb.RunStepsRequest, Carrier, int]:
+    def _read(self, data: bytes | LimitExceeded) -> tuple[pb.RunStepsRequest, TensorCodec, int]:
         try:
             if isinstance(data, LimitExceeded):
                 raise data

@@ -124,3 +124,12 @@ def test_block_tables_of_unequal_length_are_padded(client, row):
     kv = client.create_kv_cache("kv", layers=1, num_blocks=3, kv_heads=1, head_dim=32)
     kv.write(layer=0, keys=np.zeros((1, 1, 32)), values=np.ones((1, 1, 32)), slots=[128])
     assert kv.attend(layer=0, q=np.zeros((3, 1, 32)), **batch).output[:, 0, 0].tolist() == [1, 0, 0]
+
+
+def test_caches_of_a_family_newer_than_the_client_are_not_listed(client, monkeypatch):
+    index = client.create_index_cache("index", layers=1, num_blocks=1)
+    kv = client.create_kv_cache("a kv", layers=1, num_blocks=1, kv_heads=1, head_dim=32)
+    assert client.list_caches() == [kv.info, index.info]
+    with monkeypatch.context() as patch:
+        patch.setattr(mqa_client.families, "FAMILIES", [mqa_client.families.indexer.FAMILY])
+        assert client.list_caches() == [index.info]

@@ -47,6 +47,7 @@ def logits(cache):
     return cache.logits(layer=0, **QUERY).logits
 
 
+NAMED = ("format", "dtype", "layout", "kv_heads", "head_dim", "block_size")
 UNLIKE = {
     "fn, fnuz": ({"format": "fp8_e4m3fn"}, {"format": "fp8_e4m3fnuz"}),
     "fp8, fp4 of one size": ({"head_dim": 64}, {"format": "mxfp4"}),
@@ -71,8 +72,11 @@ def test_unlike_blocks_are_refused_naming_both_kinds(server, client, pair, order
         assert str(target.info.spec) in str(refusal.value)
     with pytest.raises(
         grpc.RpcError, match="are of an? .* cache with .* exactly for an? .* cache with"
-    ):
+    ) as refusal:
         move_over_the_wire(server, source, target)
+    theirs, ours = refusal.value.details().split(";")
+    for text, cache in [(theirs, source), (ours, target)]:
+        assert all(str(getattr(cache.info.spec, name, "")) in text for name in NAMED)
     np.testing.assert_array_equal(export(target), before)
 
 
@@ -127,7 +131,7 @@ def test_arguments_may_not_contradict_the_label(server, client):
     ]:
         with pytest.raises(InvalidArgument, match=message):
             load(cache, given, **options)
-    with pytest.raises(grpc.RpcError, match="cannot be read as"):
+    with pytest.raises(grpc.RpcError, match=r"layout is 'shuffled', but .*layout=plain"):
         move_over_the_wire(server, cache, cache, imported_as=pb.LAYOUT_SHUFFLED)
 
 

@@ -13,8 +13,8 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.carriers import Attachment
-from mqa_client.wire.steps import layer_tensors
+from mqa_client.wire.codecs import AttachmentCodec
+from mqa_client.wire.steps import layer_tensor, layer_tensor_owners
 from mqa_kernels import Device
 from mqa_server.caches.registry import Registry
 from tests.service.fuzzing.mutations import damaged, mutated, well_formed
@@ -70,13 +70,22 @@ def in_step(name, request, place=0):
     return message
 
 
-def move_tensors(message, carrier):
+def layer_tensors(request):
+    """Those that are set."""
+    return {
+        name: layer_tensor(request, name)
+        for name, owner in layer_tensor_owners(request.DESCRIPTOR).items()
+        if (getattr(request, owner) if owner else request).HasField(name)
+    }
+
+
+def move_tensors(message, codec):
     """Takes a stream message's layer tensors out of it, and leaves regions in their place."""
     tensors = layer_tensors(getattr(message, message.WhichOneof("call"))).values()
     placements = [pair for tensor in tensors for pair in well_formed(tensor)]
     for tensor, _ in placements:
         tensor.ClearField("data")
-    carrier.place(placements)
+    codec.place(placements)
     return message
 
 
@@ -126,7 +135,7 @@ def test_a_call_has_one_outcome_on_every_path(victim, random):
         assert alone.status == "INVALID_ARGUMENT"
         return
     with victim.stream() as send:
-        attachment = Attachment()
+        attachment = AttachmentCodec()
         assert send(attachment.encode(move_tensors(on_stream(name, request), attachment))) == alone
         assert send(in_step(name, request).SerializeToString()) == alone
     with victim.lane() as (send, lane):
@@ -143,13 +152,13 @@ def test_mutated_steps_leave_the_link_usable(victim, path, random):
         send, lane = link if path == "lane" else (link, None)
         for _ in range(6):
             # Calls of any kind meet the steps that earlier ones have opened and planned.
-            kind, carrier = random.choice([name, *KERNELS]), lane or Attachment()
+            kind, codec = random.choice([name, *KERNELS]), lane or AttachmentCodec()
             message = in_step(kind, random.choice(victim.seeds[kind]), random.randrange(2))
             if random.random() < 0.5:
                 message.ClearField("open")
-            message = mutated(random, move_tensors(message, carrier), changes=random.randrange(3))
+            message = mutated(random, move_tensors(message, codec), changes=random.randrange(3))
             note(message)
-            data = carrier.encode(message)
+            data = codec.encode(message)
             send(damaged(random, data) if random.random() < 0.15 else data)
         assert send(in_step(name, seed).SerializeToString()) == expected
 

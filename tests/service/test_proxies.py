@@ -28,9 +28,9 @@ def test_a_loopback_server_is_reached_without_the_proxy(server, monkeypatch, var
         assert not select.select([proxy], [], [], 0)[0]
 
         with grpc.insecure_channel(server.address) as channel:  # gRPC alone does use the proxy.
-            ready = grpc.channel_ready_future(channel)
+            call = channel.unary_unary("/grpc.health.v1.Health/Check").future(b"")
             assert select.select([proxy], [], [], 20)[0]
-            ready.cancel()
+            call.cancel()
 
 
 @pytest.mark.parametrize(

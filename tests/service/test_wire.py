@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.carriers import Attachment, decode
+from mqa_client.wire.codecs import AttachmentCodec, decode
 from mqa_client.wire.service_pb2_grpc import MqaServiceStub
 from mqa_client.wire.tensors import DTYPES, decode_tensor, encode_tensor
 from tests.service.support import metric
@@ -155,15 +155,15 @@ def test_a_generated_stub_can_use_an_attachment(channel):
 @given(st.lists(st.sampled_from([0, 1, 127, 128, 16383, 16384]), max_size=3))
 def test_an_attachment_written_by_hand_is_protobuf(sizes):
     arrays = [np.random.default_rng(0).integers(256, size=n, dtype=np.uint8) for n in sizes]
-    reply, carrier = pb.SelectResponse(nan_count=7), Attachment()
+    reply, codec = pb.SelectResponse(nan_count=7), AttachmentCodec()
     names = ("indices", "scores", "slots")[: len(arrays)]
-    carrier.place((getattr(reply, name), array) for name, array in zip(names, arrays, strict=True))
-    data = carrier.encode(reply)
+    codec.place((getattr(reply, name), array) for name, array in zip(names, arrays, strict=True))
+    data = codec.encode(reply)
     assert pb.SelectResponse.FromString(data).attachment == b"".join(arrays)
-    parsed, carrier = decode(pb.SelectResponse, data)
+    parsed, codec = decode(pb.SelectResponse, data)
     assert parsed == reply
     for name, array in zip(names, arrays, strict=True):
-        assert np.array_equal(carrier.take(getattr(parsed, name)), array)
+        assert np.array_equal(codec.take(getattr(parsed, name)), array)
 
 
 @pytest.mark.parametrize("length", [b"", b"\x80", b"\x05abc", b"\xff" * 12])

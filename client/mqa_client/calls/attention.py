@@ -71,7 +71,7 @@ def attend(
         softmax_scale: the default is `head_dim ** -0.5`.
         sinks: `[heads]`: a logit that takes weight but has no value.
         kernel: the default is the server's.
-        split_kv: cut every row into this many pieces, in place of the balanced schedule.
+        split_kv: split each row's keys this many ways, in place of the balanced schedule.
     """
     arguments = dict(locals())
     del arguments["self"], arguments["timeout"]

@@ -1,17 +1,15 @@
-"""Calls that every cache on the server has, whatever its kind."""
+"""The calls that a cache of any family has."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
-from mqa_client.blocks import Blocks, Spec, check_kind, check_label, label_of
-from mqa_client.calling import Call, Rpc
-from mqa_client.calls.common import call_shapes, check_flavour
+from mqa_client.blocks import Blocks, check_dtype, check_kind, check_label, in_layout, label_of
+from mqa_client.calling import Call, Rpc, awaitable, blocking
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Resident
-from mqa_client.messages import build, spec_message
-from mqa_client.results import CallShape, IndexCacheSpec, IndexLayout
+from mqa_client.messages import build, call_shapes
+from mqa_client.results import CacheSpec, CallShape, IndexLayout
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import Array, TensorLike, as_array, decode_tensor
 
@@ -34,7 +32,7 @@ def import_blocks(
     layer: int,
     block_ids: TensorLike,
     blocks: TensorLike,
-    spec: Spec | None = None,
+    spec: CacheSpec | None = None,
     layout: IndexLayout | None = None,
     block_format_version: int = 1,
     timeout: float | None = None,
@@ -50,19 +48,19 @@ def import_blocks(
     """
     # Checked here too, because the server could refuse a later request only after the earlier ones.
     ids, data, size = _block_ids(self, block_ids), as_array("blocks", blocks), self.info.block_bytes
-    own = self.info.spec
-    if not isinstance(spec, Spec | None):
+    family, own = self._family, self.info.spec
+    if not isinstance(spec, CacheSpec | None):
         raise InvalidArgument(f"spec is {spec!r}; it must be the spec of a cache or of an export")
     if label := label_of("blocks", blocks):
         spec = spec or label.spec
         check_label("blocks", blocks, spec)
         block_format_version = label.version if block_format_version == 1 else block_format_version
     if spec is not None:
-        check_kind("blocks", spec, own, any_layout=isinstance(own, IndexCacheSpec))
-        check_kind("blocks", spec, replace(spec, layout=layout or spec.layout))  # type: ignore[arg-type]
+        check_kind("blocks", spec, own, any_layout=family.converts_layouts)
+        check_kind("blocks", spec, in_layout(spec, layout))
         if spec.layout != own.layout:
             layout = spec.layout  # type: ignore[assignment]  # A 0.1.0 server reads only this.
-    check_flavour(data, own.format if isinstance(own, IndexCacheSpec) else own.dtype)
+    check_dtype(data, getattr(own, family.dtype_field))
     distinct, counts = np.unique(ids, return_counts=True)
     if len(distinct) < len(ids):
         repeated = distinct[counts.argmax()]
@@ -72,13 +70,13 @@ def import_blocks(
             f"blocks is {data.dtype} {list(data.shape)}; "
             f"it must be {len(ids)} blocks of {size} bytes"
         )
-    for part in _transfers(self, len(ids)):
+    for chunk in _chunks(self, len(ids)):
         request = build(
             pb.ImportBlocksRequest,
             cache=self._layer(layer),
-            block_ids=ids[part],
-            blocks=data[part].ravel().view(np.uint8).reshape(-1, size),
-            spec=spec and spec_message(spec),
+            block_ids=ids[chunk],
+            blocks=data[chunk].ravel().view(np.uint8).reshape(-1, size),
+            spec=spec and family.message(**vars(spec)),
             layout=layout,
             block_format_version=block_format_version,
         )
@@ -100,13 +98,12 @@ def export_blocks(
     """
     ids = _block_ids(self, block_ids)
     blocks = np.empty((len(ids), self.info.block_bytes), np.uint8)
-    for part in _transfers(self, len(ids)):
+    for chunk in _chunks(self, len(ids)):
         request = build(
-            pb.ExportBlocksRequest, cache=self._layer(layer), block_ids=ids[part], layout=layout
+            pb.ExportBlocksRequest, cache=self._layer(layer), block_ids=ids[chunk], layout=layout
         )
-        blocks[part] = decode_tensor("blocks", (yield Rpc(request, timeout)).blocks)
-    spec = replace(self.info.spec, layout=layout or self.info.spec.layout)  # type: ignore[arg-type]
-    return Blocks(blocks, spec, self.info.block_format_version)
+        blocks[chunk] = decode_tensor("blocks", (yield Rpc(request, timeout)).blocks)
+    return Blocks(blocks, in_layout(self.info.spec, layout), self.info.block_format_version)
 
 
 def copy_blocks(
@@ -128,6 +125,22 @@ def copy_blocks(
     yield Rpc(request, timeout)
 
 
+class Cache(Resident):
+    warm = blocking(warm)
+    import_blocks = blocking(import_blocks)
+    export_blocks = blocking(export_blocks)
+    copy_blocks = blocking(copy_blocks)
+    delete = blocking(delete)
+
+
+class AsyncCache(Resident):
+    warm = awaitable(warm)
+    import_blocks = awaitable(import_blocks)
+    export_blocks = awaitable(export_blocks)
+    copy_blocks = awaitable(copy_blocks)
+    delete = awaitable(delete)
+
+
 def _block_ids(cache: Resident, block_ids: TensorLike) -> Array:
     ids, last = as_array("block_ids", block_ids), cache.info.num_blocks - 1
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
@@ -141,7 +154,7 @@ def _block_ids(cache: Resident, block_ids: TensorLike) -> Array:
     return ids
 
 
-def _transfers(cache: Resident, blocks: int) -> list[slice]:
-    """At least one, so that even an empty transfer finds out a stale handle."""
+def _chunks(cache: Resident, blocks: int) -> list[slice]:
+    """At least one, so that even an empty transfer detects a stale handle."""
     step = cache.info.blocks_per_transfer
     return [slice(first, first + step) for first in range(0, max(blocks, 1), step)]

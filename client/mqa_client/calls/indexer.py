@@ -36,7 +36,7 @@ class IndexerArguments(TypedDict, total=False):
     """With `slots`: keys to write first."""
     slots: TensorLike | None
     split_kv: int | None
-    """Cut every row into this many pieces. Refused with the balanced schedule."""
+    """Split each row's keys this many ways. Refused with the balanced schedule."""
     schedule: Schedule | None
     backend: Backend | None
 
@@ -68,7 +68,7 @@ def logits(
     The result has `width` columns: by default, up to the longest row's end.
     """
     _, fields = yield from call_kernel(
-        self, pb.LogitsRequest, _known(arguments) | {"width": width}, timeout
+        self, pb.LogitsRequest, _check_names(arguments) | {"width": width}, timeout
     )
     return LogitsResult(**fields)
 
@@ -85,12 +85,12 @@ def select(
     """The exact top `k` of each row's logits, ties to the lower index. See `IndexerArguments`."""
     options = {"k": k, "return_scores": return_scores, "return_slots": return_slots}
     reply, fields = yield from call_kernel(
-        self, pb.SelectRequest, _known(arguments) | options, timeout
+        self, pb.SelectRequest, _check_names(arguments) | options, timeout
     )
     return SelectResult(**fields, nan_count=reply.nan_count)
 
 
-def _known(arguments: IndexerArguments) -> dict[str, object]:
+def _check_names(arguments: IndexerArguments) -> dict[str, object]:
     if unknown := arguments.keys() - IndexerArguments.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     return dict(arguments)

@@ -1,4 +1,4 @@
-"""The one way in which logits, select and attend are called. It is on every layer's path."""
+"""Builds and sends a kernel call of any family. This runs for every layer, so it must be fast."""
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -10,7 +10,7 @@ from mqa_client.handles import Source
 from mqa_client.messages import build, enum_name, padded_tables
 from mqa_client.results import Timings
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import LAYER_TENSORS
+from mqa_client.wire.steps import layer_tensor_owners
 from mqa_client.wire.tensors import as_array, fill_tensor
 
 _BATCH = frozenset(pb.Batch.DESCRIPTOR.fields_by_name)
@@ -22,13 +22,15 @@ def call_kernel(
     """Returns the reply, and the fields of its result that are tensors or common to all."""
     given = {name: value for name, value in arguments.items() if value is not None}
     layer, slots = given.pop("layer", None), given.pop("slots", None)
-    tensors = {name: given.pop(name) for name in given.keys() & LAYER_TENSORS}
+    tensors = {
+        name: given.pop(name) for name in given.keys() & layer_tensor_owners(kind.DESCRIPTOR)
+    }
     batch = {name: given.pop(name) for name in given.keys() & _BATCH}
-    is_plain = all(type(value) in (int, float, bool, str) for value in given.values())
-    encode: Callable[..., bytes] = _remembered_options if is_plain else _options
+    is_hashable = all(type(value) in (int, float, bool, str) for value in given.values())
+    encode: Callable[..., bytes] = _cached_options if is_hashable else _options
     request = kind.FromString(encode(kind, **given))
 
-    source._name_keys(request.cache, layer)
+    source._fill_source(request.cache, layer)
     if "block_tables" in batch:
         batch["block_tables"] = padded_tables(batch["block_tables"])
     for name, value in batch.items():
@@ -69,4 +71,4 @@ def _options(
     return bytes(build(kind, execution=execution, **rest).SerializeToString())
 
 
-_remembered_options = lru_cache(256, typed=True)(_options)
+_cached_options = lru_cache(256, typed=True)(_options)

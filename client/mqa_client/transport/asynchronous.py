@@ -9,14 +9,8 @@ import grpc
 
 from mqa_client.calling import Rpc
 from mqa_client.errors import Unavailable
-from mqa_client.transport.base import (
-    Link,
-    Transport,
-    checked,
-    enter_lane,
-    link_errors,
-    unary_reply,
-)
+from mqa_client.transport.base import Transport, unary_reply
+from mqa_client.transport.links import Link, enter_lane, link_errors, raise_if_failed
 from mqa_client.transport.retries import Retries
 from mqa_client.wire import REQUEST_ID
 from mqa_client.wire import service_pb2 as pb
@@ -119,7 +113,7 @@ class AsyncTransport(Transport[_Stream | _Lane]):
                     link = self._idle_link() or self._track(await self._new_link())
                     with self._using(link):
                         outcome = link.unpack(await link.exchange(link.pack(rpc, step)))
-            return checked(outcome)
+            return raise_if_failed(outcome)
 
     async def close(self) -> None:
         if (channel := self._detach()) is not None:

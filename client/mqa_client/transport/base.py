@@ -1,11 +1,8 @@
-"""What the blocking and the asyncio transport share: all but the waiting."""
+"""What the blocking and asyncio transports share: the channel, idle links and write fences."""
 
 import ipaddress
-import mmap
-import os
 import random
 import re
-import socket
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,14 +13,14 @@ import grpc
 
 from mqa_client.access import Access
 from mqa_client.calling import Rpc
-from mqa_client.errors import DeadlineExceeded, MqaError, Unavailable, from_failure
+from mqa_client.errors import DeadlineExceeded, MqaError, Unavailable
 from mqa_client.transport.forks import LOCK, TRANSPORTS, before_opening_channel
+from mqa_client.transport.links import Link, close_all, encode, with_tensors
 from mqa_client.transport.retries import is_write
 from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.carriers import Attachment, Carrier, SharedMemory, decode
-from mqa_client.wire.steps import MAX_ABANDONED, STEPS_PER_STREAM, layer_tensor
-from mqa_client.wire.tensors import Array
+from mqa_client.wire.codecs import AttachmentCodec, TensorCodec, decode
+from mqa_client.wire.steps import MAX_ABANDONED
 
 _CHANNEL_OPTIONS = [
     # The server limits requests and replies.
@@ -39,56 +36,9 @@ _CHANNEL_OPTIONS = [
     # A connection that is shared with another channel would stay open across a fork.
     ("grpc.use_local_subchannel_pool", 1),
 ]
-_KERNELS = {pb.LogitsRequest: "logits", pb.SelectRequest: "select", pb.AttendRequest: "attend"}
-_HANDSHAKE_SECONDS = 10
 _MAX_IDLE_LINKS = 8
 """Each takes one of the server's `max_streams`, which all clients share."""
 _RANDOM = random.SystemRandom()
-
-
-class Link:
-    """A stream or a lane. It carries one call at a time; calls in flight together get one each."""
-
-    def __init__(self, memory: mmap.mmap | None = None) -> None:
-        self._memory = None if memory is None else SharedMemory(memoryview(memory))
-        self._steps: list[pb.Step | None] = [None] * STEPS_PER_STREAM
-        self._opened = 0
-        self._pid = os.getpid()
-
-    def is_open(self) -> bool:
-        raise NotImplementedError
-
-    def close(self) -> None:
-        if self._pid == os.getpid():
-            self._close()
-
-    def _close(self) -> None:
-        raise NotImplementedError
-
-    def disown(self) -> None:
-        """In a forked child, lets go of the parent's link without disturbing it."""
-
-    def pack(self, rpc: Rpc, step: pb.Step | None) -> bytes:
-        # 0 would mean no deadline.
-        message = pb.RunStepsRequest(timeout=0 if rpc.timeout is None else max(rpc.timeout, 1e-9))
-        request = getattr(message, _KERNELS[type(rpc.request)])
-        request.CopyFrom(rpc.request)
-        if step is not None:
-            place = next((i for i, known in enumerate(self._steps) if known is step), None)
-            if place is None:
-                place, self._opened = self._opened % STEPS_PER_STREAM, self._opened + 1
-                self._steps[place] = step
-                message.open.CopyFrom(step)
-            message.step = place
-        return _encode(message, request, rpc, self._memory or Attachment())
-
-    def unpack(self, data: bytes) -> Any:
-        response, carrier = decode(pb.RunStepsResponse, data)
-        outcome = getattr(response, response.WhichOneof("outcome") or "failure")
-        if isinstance(outcome, pb.Failure):  # The server drops its steps if it cannot read a call.
-            self._steps = [None] * STEPS_PER_STREAM
-        return _with_tensors(outcome, self._memory or carrier)
-
 
 L = TypeVar("L", bound=Link)
 
@@ -160,8 +110,8 @@ class Transport(Generic[L]):
 
     def _unary(self, rpc: Rpc) -> Any:
         """Starts a call. `unary_reply` reads its bytes."""
-        carrier = Carrier() if rpc.tensors is None else Attachment()
-        data = _encode(rpc.request, rpc.request, rpc, carrier)
+        codec = TensorCodec() if rpc.tensors is None else AttachmentCodec()
+        data = encode(rpc.request, rpc.request, rpc, codec)
         return self._start(_method(rpc), data, timeout=rpc.timeout)
 
     def _needs_link(self, rpc: Rpc, step: pb.Step | None) -> bool:
@@ -195,7 +145,7 @@ class Transport(Generic[L]):
 
     @contextmanager
     def _fenced(self, rpc: Rpc) -> Iterator[None]:
-        """Tells the server, with each write, of earlier writes that must no longer land."""
+        """Lists in each write the earlier ones that got no reply, so they cannot land after it."""
         request: Any = rpc.request
         if not is_write(rpc):
             yield
@@ -207,13 +157,13 @@ class Transport(Generic[L]):
         try:
             yield
         except BaseException as error:
-            if not _is_refusal(error):
+            if not _was_answered(error):
                 with LOCK:
                     self._abandoned.append(number)
             raise
         with LOCK:
-            for told in set(abandoned).intersection(self._abandoned):
-                self._abandoned.remove(told)
+            for reported in set(abandoned).intersection(self._abandoned):
+                self._abandoned.remove(reported)
 
     def _detach(self) -> Any:
         """Refuses further calls. Returns the channel to close, if there is one."""
@@ -236,63 +186,16 @@ def is_local(address: str) -> bool:
     return ip.is_loopback or ip.is_unspecified
 
 
-def close_all(links: list[L]) -> None:
-    while links:
-        links.pop().close()
-
-
 def unary_reply(rpc: Rpc, data: bytes) -> Any:
     kind = getattr(pb, f"{_method(rpc)}Response")
-    return kind.FromString(data) if rpc.tensors is None else _with_tensors(*decode(kind, data))
-
-
-def checked(outcome: tuple[Any, dict[str, Array]]) -> tuple[Any, dict[str, Array]]:
-    if isinstance(failure := outcome[0], pb.Failure):
-        raise from_failure(failure)
-    return outcome
-
-
-@contextmanager
-def link_errors() -> Iterator[None]:
-    try:
-        yield
-    except TimeoutError:
-        raise DeadlineExceeded("no reply came in time") from None
-    except (OSError, EOFError) as error:
-        raise Unavailable(f"the link to the server failed: {error}") from None
-
-
-def enter_lane(peer: socket.socket, offer: pb.OpenLaneResponse) -> mmap.mmap:
-    """Connects, and trades the token for the lane's memory."""
-    peer.settimeout(_HANDSHAKE_SECONDS)
-    try:
-        peer.connect(offer.socket)
-    except (FileNotFoundError, PermissionError) as error:
-        raise ConnectionError(f"the lane's socket, {offer.socket}: {error.strerror}") from None
-    peer.sendall(offer.token)
-    if not (descriptors := socket.recv_fds(peer, 1, 1)[1]):
-        raise ConnectionRefusedError("the server did not take the token")
-    with os.fdopen(descriptors[0], "r+b") as file:
-        return mmap.mmap(file.fileno(), offer.size)
+    return kind.FromString(data) if rpc.tensors is None else with_tensors(*decode(kind, data))
 
 
 def _method(rpc: Rpc) -> str:
     return rpc.request.DESCRIPTOR.name.removesuffix("Request")
 
 
-def _encode(message: Any, request: Any, rpc: Rpc, carrier: Carrier) -> bytes:
-    """`request` is `message`, or the call inside it."""
-    if rpc.tensors:
-        carrier.place((layer_tensor(request, name), x) for name, x in rpc.tensors.items())
-    return carrier.encode(message)
-
-
-def _with_tensors(reply: Any, carrier: Carrier) -> tuple[Any, dict[str, Array]]:
-    fields = reply.ListFields()
-    return reply, {f.name: carrier.take(value) for f, value in fields if type(value) is pb.Tensor}
-
-
-def _is_refusal(error: BaseException) -> bool:
+def _was_answered(error: BaseException) -> bool:
     """Whether the server has answered, so that the call is over."""
     if isinstance(error, grpc.RpcError):
         return error.code().name not in ("DEADLINE_EXCEEDED", "UNAVAILABLE", "CANCELLED", "UNKNOWN")

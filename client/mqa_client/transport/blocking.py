@@ -14,16 +14,9 @@ import grpc
 
 from mqa_client.calling import Rpc
 from mqa_client.errors import DeadlineExceeded, Unavailable
-from mqa_client.transport.base import (
-    Link,
-    Transport,
-    checked,
-    close_all,
-    enter_lane,
-    link_errors,
-    unary_reply,
-)
+from mqa_client.transport.base import Transport, unary_reply
 from mqa_client.transport.forks import LOCK
+from mqa_client.transport.links import Link, close_all, enter_lane, link_errors, raise_if_failed
 from mqa_client.transport.retries import Retries
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import frame, frame_size, receive, spin_until_readable
@@ -139,7 +132,7 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             link = self._idle_link() or self._track(self._new_link(rpc.timeout))
             with self._using(link):
                 outcome = link.unpack(link.exchange(link.pack(rpc, step), rpc.timeout))
-            return checked(outcome)
+            return raise_if_failed(outcome)
 
     def close(self) -> None:
         if (channel := self._detach()) is not None:

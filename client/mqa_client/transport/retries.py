@@ -8,6 +8,7 @@ import grpc
 from mqa_client.calling import Rpc
 from mqa_client.errors import Unavailable, from_rpc_error
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.steps import layer_tensor_owners
 
 _WRITES = (pb.WriteRequest, pb.ImportBlocksRequest, pb.CopyBlocksRequest)
 _PAUSES = (0.1, 0.3, 1.0)
@@ -16,21 +17,23 @@ _RANDOM = random.SystemRandom()
 
 
 def is_write(rpc: Rpc) -> bool:
-    return isinstance(rpc.request, _WRITES) or "keys" in (rpc.tensors or ())
+    if rpc.tensors is None:
+        return isinstance(rpc.request, _WRITES)
+    return "append" in map(layer_tensor_owners(rpc.request.DESCRIPTOR).get, rpc.tensors)
 
 
 class Retries:
-    """A call that changes something is never repeated: its first try may have landed."""
+    """A call that changes something is never repeated: its first attempt may have landed."""
 
     def __init__(self, rpc: Rpc, limit: int) -> None:
         self.rpc = rpc
-        """The next try, with the time that is left for it."""
+        """The next attempt, with the time that is left for it."""
         self._limit = limit
         self._made = 0
         self._deadline = None if rpc.timeout is None else time.monotonic() + rpc.timeout
 
     def pause_after(self, error: grpc.RpcError | Unavailable) -> float:
-        """Seconds to wait before the next try. Raises `error` if there is to be none."""
+        """Seconds to wait before the next attempt. Raises `error` if there is to be none."""
         typed = from_rpc_error(error) if isinstance(error, grpc.RpcError) else error
         pause = _PAUSES[min(self._made, len(_PAUSES) - 1)] * _RANDOM.uniform(1, 1.2)
         left = None if self._deadline is None else self._deadline - time.monotonic() - pause

@@ -5,7 +5,7 @@ from mqa_client.wire.service_pb2 import DESCRIPTOR
 SERVICE = "mqa.v1.MqaService"
 OPERATIONS = tuple(DESCRIPTOR.services_by_name["MqaService"].methods_by_name)
 REQUEST_ID = "x-request-id"
-"""The metadata key under which a caller may name its call, and a failed call is named to it."""
+"""The metadata key of a call's id. A caller may set it, and a failed call's trailers hold it."""
 
 
 class WireError(ValueError):

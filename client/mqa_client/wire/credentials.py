@@ -19,7 +19,7 @@ _FRESH_SECONDS = 1.0
 
 
 class Reloaded(Generic[T]):
-    """Follows files that are replaced while we run, as Kubernetes replaces a Secret's.
+    """Rereads files that may be replaced while in use, such as those of a Kubernetes Secret.
 
     The first read must succeed. After that, a bad file leaves the last good value in force.
     """
@@ -27,17 +27,17 @@ class Reloaded(Generic[T]):
     def __init__(self, read: Callable[[], T]) -> None:
         self._read = read
         self._value, self._read_at = read(), time.monotonic()
-        self._complaint = ""
+        self._last_error = ""
 
     def __call__(self) -> T:
         if (now := time.monotonic()) > self._read_at + _FRESH_SECONDS:
             self._read_at = now
             try:
-                self._value, self._complaint = self._read(), ""
+                self._value, self._last_error = self._read(), ""
             except WireError as error:
-                if str(error) != self._complaint:
+                if str(error) != self._last_error:
                     log.warning("keeping the last good credentials: %s", error)
-                self._complaint = str(error)
+                self._last_error = str(error)
         return self._value
 
 

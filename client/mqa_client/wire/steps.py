@@ -5,11 +5,10 @@ import select
 import socket
 import struct
 import time
-from typing import Any, TypeAlias
+from functools import cache
+from typing import Any
 
 from mqa_client.wire import service_pb2 as pb
-
-KernelRequest: TypeAlias = pb.LogitsRequest | pb.SelectRequest | pb.AttendRequest
 
 STEPS_PER_STREAM = 16
 MAX_ABANDONED = 1024
@@ -17,30 +16,23 @@ TOKEN_BYTES = 32
 SPIN_SECONDS = 1e-3
 FRAME_HEADER = struct.Struct("<I")
 
-_INDEXER = ("q", "weights", "q_scales")
-_ATTENTION = ("q", "sinks", "alibi_slopes")
-_APPENDED = ("keys", "values")
-LAYER_TENSORS = frozenset(_INDEXER + _ATTENTION + _APPENDED)
+
+@cache
+def layer_tensor_owners(descriptor: Any) -> dict[str, str]:
+    """A kernel request's per-layer tensors, each with the field that it is nested in, or ""."""
+    owners = {"": descriptor} | {f.name: f.message_type for f in descriptor.fields}
+    return {
+        field.name: owner
+        for owner, message in owners.items()
+        if message and owner not in ("cache", "batch")
+        for field in message.fields
+        if field.message_type == pb.Tensor.DESCRIPTOR and field.name != "slots"
+    }
 
 
-def layer_tensor(request: Any, name: str) -> pb.Tensor:
-    """The field of a request for a tensor that changes from layer to layer."""
-    if name in _APPENDED:
-        request = request.append
-    elif not isinstance(request, pb.AttendRequest):
-        request = request.queries
-    tensor: pb.Tensor = getattr(request, name)
-    return tensor
-
-
-def layer_tensors(request: Any) -> dict[str, pb.Tensor]:
-    """All that are set."""
-    is_attend = isinstance(request, pb.AttendRequest)
-    owners = [
-        (request, _ATTENTION) if is_attend else (request.queries, _INDEXER),
-        (request.append, _APPENDED),
-    ]
-    return {n: getattr(owner, n) for owner, names in owners for n in names if owner.HasField(n)}
+def layer_tensor(request: Any, name: str) -> Any:
+    owner = layer_tensor_owners(request.DESCRIPTOR)[name]
+    return getattr(getattr(request, owner) if owner else request, name)
 
 
 def frame(data: bytes) -> bytes:
@@ -55,13 +47,13 @@ def spin_until_readable(poller: "select.poll") -> None:
 
 
 def receive(peer: socket.socket, size: int) -> bytes:
-    pieces = []
+    chunks = []
     while size:
-        if not (piece := peer.recv(size, socket.MSG_WAITALL)):
+        if not (chunk := peer.recv(size, socket.MSG_WAITALL)):
             raise ConnectionResetError("the other end closed the lane")
-        pieces.append(piece)
-        size -= len(piece)
-    return b"".join(pieces)
+        chunks.append(chunk)
+        size -= len(chunk)
+    return b"".join(chunks)
 
 
 def frame_size(peer: socket.socket) -> int:

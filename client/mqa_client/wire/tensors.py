@@ -41,7 +41,7 @@ code_of = _CODES_BY_DTYPE.__getitem__
 
 
 def as_array(field: str, value: TensorLike) -> Array:
-    """A host array of a type that the wire has. float64, NumPy's default, becomes float32."""
+    """A CPU array of a type that the wire has. float64, NumPy's default, becomes float32."""
     if type(value) is np.ndarray and value.dtype in _CODES_BY_DTYPE:
         return value
     # A caller who holds a torch tensor has imported torch. We never do.
@@ -83,7 +83,7 @@ def check_header(field: str, tensor: pb.Tensor) -> None:
     if len(tensor.shape) > MAX_RANK:
         raise WireError(f"{field}.shape has {len(tensor.shape)} sizes; the limit is {MAX_RANK}")
     shape = list(tensor.shape)
-    # Beside a 0, other sizes need no data. They must not overflow a stride either.
+    # An empty tensor needs no data, but its other sizes could still overflow a stride.
     if min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) > MAX_SIZE:
         raise WireError(
             f"{field}.shape is {shape}; sizes must be 0 or more, with a product up to {MAX_SIZE}"

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import grpc
 import torch
 
-from mqa_client.transport.base import enter_lane
+from mqa_client.transport.links import enter_lane
 from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.carriers import Carrier, SharedMemory, decode
+from mqa_client.wire.codecs import SharedMemoryCodec, TensorCodec, decode
 from mqa_client.wire.steps import frame, frame_size, receive
 from tests.service.fuzzing.seeds import BLOCKS, LAYERS, SPECS, seed_requests
 
@@ -67,7 +67,7 @@ class Victim:
             return self._judged(Outcome(error.code().name, error.details()))
         kind = getattr(pb, f"{name}Response")
         has_attachment = "attachment" in kind.DESCRIPTOR.fields_by_name
-        parsed = decode(kind, reply) if has_attachment else (kind.FromString(reply), Carrier())
+        parsed = decode(kind, reply) if has_attachment else (kind.FromString(reply), TensorCodec())
         outcome = self._judged(_success(*parsed))
         assert not (name in READERS and outcome.changed)
         return outcome
@@ -91,26 +91,26 @@ class Victim:
 
     @contextmanager
     def lane(self):
-        """Yields such a function, and the lane's carrier."""
+        """Yields such a function, and the lane's codec."""
         offer = pb.OpenLaneResponse.FromString(self._method("OpenLane")(b""))
         with socket.socket(socket.AF_UNIX) as peer:
-            carrier = SharedMemory(memoryview(enter_lane(peer, offer)))
+            codec = SharedMemoryCodec(memoryview(enter_lane(peer, offer)))
             peer.settimeout(PATIENCE)
 
             def send(data):
                 peer.sendall(frame(data))
                 response = pb.RunStepsResponse.FromString(receive(peer, frame_size(peer)))
-                return self._step_outcome(response, carrier)
+                return self._step_outcome(response, codec)
 
-            yield send, carrier
+            yield send, codec
 
     def _method(self, name):
         return self._channel.unary_unary(f"/{SERVICE}/{name}")
 
-    def _step_outcome(self, response, carrier):
+    def _step_outcome(self, response, codec):
         if response.HasField("failure"):
             return self._judged(Outcome(STATUSES[response.failure.code], response.failure.message))
-        return self._judged(_success(getattr(response, response.WhichOneof("outcome")), carrier))
+        return self._judged(_success(getattr(response, response.WhichOneof("outcome")), codec))
 
     def _contents(self):
         return {cache.handle.name: cache.pool.numpy().tobytes() for cache in self._registry.all()}
@@ -130,6 +130,6 @@ class Victim:
         return outcome._replace(changed=changed)
 
 
-def _success(reply, carrier):
-    arrays = {f.name: carrier.take(x) for f, x in reply.ListFields() if isinstance(x, pb.Tensor)}
+def _success(reply, codec):
+    arrays = {f.name: codec.take(x) for f, x in reply.ListFields() if isinstance(x, pb.Tensor)}
     return Outcome("OK", results={name: (x.shape, x.tobytes()) for name, x in arrays.items()})

@@ -1,4 +1,4 @@
-"""The ways in which a kernel call's tensors travel: in its message, beside it, or in shared memory.
+"""How a kernel call's tensors are sent: in its message, in an attachment, or in shared memory.
 
 Protobuf copies a `bytes` field several times at each end, which costs more than most kernels.
 """
@@ -19,7 +19,7 @@ _ATTACHMENT_TAG = pb.RunStepsRequest(attachment=b"").SerializeToString()[:-1]
 _LENGTH_BYTES = 5
 
 
-class Carrier:
+class TensorCodec:
     """Keeps tensors in their messages."""
 
     memory: memoryview | None = None
@@ -42,26 +42,26 @@ class Carrier:
         return data.copy().view(DTYPES[tensor.dtype]).reshape(tensor.shape[:])
 
 
-class Attachment(Carrier):
+class AttachmentCodec(TensorCodec):
     """Writes the `attachment` field by hand, ahead of the message, in one copy."""
 
     def __init__(self, memory: memoryview | None = None) -> None:
         self.memory = memory
-        self._pieces: list[Any] = []
+        self._chunks: list[Any] = []
         self._size = 0
 
     def place(self, tensors: Placements) -> None:
         for tensor, array in tensors:
-            _point(tensor, array, self._size)
-            self._pieces.append(flat_bytes(array))
+            _set_region(tensor, array, self._size)
+            self._chunks.append(flat_bytes(array))
             self._size += array.nbytes
 
     def encode(self, message: Message) -> bytes:
         head = _ATTACHMENT_TAG + _varint(self._size)
-        return b"".join([head, *self._pieces, message.SerializeToString()])
+        return b"".join([head, *self._chunks, message.SerializeToString()])
 
 
-class SharedMemory(Carrier):
+class SharedMemoryCodec(TensorCodec):
     """A lane's memory. Tensors that do not fit stay in the message."""
 
     memory: memoryview
@@ -77,28 +77,28 @@ class SharedMemory(Carrier):
                 continue
             # This costs nothing if the array already lies there.
             self.memory[offset:end] = flat_bytes(array).data
-            _point(tensor, array, offset)
+            _set_region(tensor, array, offset)
             offset = end
 
 
-def decode(kind: type[Any], data: bytes) -> tuple[Any, Carrier]:
-    """Parses a message that may have an attachment. One that comes first is not copied."""
-    attachment, rest = _split(data)
+def decode(kind: type[Any], data: bytes) -> tuple[Any, TensorCodec]:
+    """Parses a message. An attachment that was serialised first is read in place."""
+    attachment, rest = _split_attachment(data)
     message = kind.FromString(rest)
     if message.HasField("attachment"):
         attachment = memoryview(message.attachment)
         message.ClearField("attachment")
-    return message, Carrier() if attachment is None else Attachment(attachment)
+    return message, TensorCodec() if attachment is None else AttachmentCodec(attachment)
 
 
-def _split(data: bytes) -> tuple[memoryview | None, bytes]:
+def _split_attachment(data: bytes) -> tuple[memoryview | None, bytes]:
     """A length that is cut short or too long is left for protobuf to refuse."""
     if data.startswith(_ATTACHMENT_TAG):
         start, size = len(_ATTACHMENT_TAG), 0
-        for place, byte in enumerate(data[start : start + _LENGTH_BYTES]):
-            size |= (byte & 0x7F) << 7 * place
+        for position, byte in enumerate(data[start : start + _LENGTH_BYTES]):
+            size |= (byte & 0x7F) << 7 * position
             if byte < 0x80:
-                start += place + 1
+                start += position + 1
                 if start + size <= len(data):
                     return memoryview(data)[start : start + size], data[start + size :]
                 break
@@ -113,7 +113,7 @@ def _varint(number: int) -> bytes:
     return bytes([*digits, number])
 
 
-def _point(tensor: pb.Tensor, array: Array, offset: int) -> None:
+def _set_region(tensor: pb.Tensor, array: Array, offset: int) -> None:
     tensor.dtype, tensor.shape[:] = code_of(array.dtype), array.shape
     region = tensor.region
     region.offset, region.size = offset, array.nbytes

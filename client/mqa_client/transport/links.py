@@ -1,0 +1,110 @@
+"""Links: the long-lived streams and lanes that carry kernel calls."""
+
+import mmap
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mqa_client.calling import Rpc
+from mqa_client.errors import DeadlineExceeded, Unavailable, from_failure
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.codecs import AttachmentCodec, SharedMemoryCodec, TensorCodec, decode
+from mqa_client.wire.steps import STEPS_PER_STREAM, layer_tensor
+from mqa_client.wire.tensors import Array
+
+_CALL_FIELDS = {f.message_type: f.name for f in pb.RunStepsRequest.DESCRIPTOR.fields}
+"""The field of `RunStepsRequest` that holds each type of request."""
+_HANDSHAKE_SECONDS = 10
+
+
+class Link:
+    """A stream or a lane. It carries one call at a time; calls in flight together get one each."""
+
+    def __init__(self, memory: mmap.mmap | None = None) -> None:
+        self._memory = None if memory is None else SharedMemoryCodec(memoryview(memory))
+        self._steps: list[pb.Step | None] = [None] * STEPS_PER_STREAM
+        self._opened = 0
+        self._pid = os.getpid()
+
+    def is_open(self) -> bool:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self._close()
+
+    def _close(self) -> None:
+        raise NotImplementedError
+
+    def disown(self) -> None:
+        """In a forked child, lets go of the parent's link without disturbing it."""
+
+    def pack(self, rpc: Rpc, step: pb.Step | None) -> bytes:
+        # 0 would mean no deadline.
+        message = pb.RunStepsRequest(timeout=0 if rpc.timeout is None else max(rpc.timeout, 1e-9))
+        request = getattr(message, _CALL_FIELDS[rpc.request.DESCRIPTOR])
+        request.CopyFrom(rpc.request)
+        if step is not None:
+            index = next((i for i, known in enumerate(self._steps) if known is step), None)
+            if index is None:
+                index, self._opened = self._opened % STEPS_PER_STREAM, self._opened + 1
+                self._steps[index] = step
+                message.open.CopyFrom(step)
+            message.step = index
+        return encode(message, request, rpc, self._memory or AttachmentCodec())
+
+    def unpack(self, data: bytes) -> Any:
+        response, codec = decode(pb.RunStepsResponse, data)
+        outcome = getattr(response, response.WhichOneof("outcome") or "failure")
+        if isinstance(outcome, pb.Failure):  # The server drops its steps if it cannot read a call.
+            self._steps = [None] * STEPS_PER_STREAM
+        return with_tensors(outcome, self._memory or codec)
+
+
+def close_all(links: list[Any]) -> None:
+    while links:
+        links.pop().close()
+
+
+def raise_if_failed(outcome: tuple[Any, dict[str, Array]]) -> tuple[Any, dict[str, Array]]:
+    if isinstance(failure := outcome[0], pb.Failure):
+        raise from_failure(failure)
+    return outcome
+
+
+@contextmanager
+def link_errors() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise DeadlineExceeded("no reply came in time") from None
+    except (OSError, EOFError) as error:
+        raise Unavailable(f"the link to the server failed: {error}") from None
+
+
+def enter_lane(peer: socket.socket, offer: pb.OpenLaneResponse) -> mmap.mmap:
+    """Connects, and exchanges the one-time token for the lane's memory."""
+    peer.settimeout(_HANDSHAKE_SECONDS)
+    try:
+        peer.connect(offer.socket)
+    except (FileNotFoundError, PermissionError) as error:
+        raise ConnectionError(f"the lane's socket, {offer.socket}: {error.strerror}") from None
+    peer.sendall(offer.token)
+    if not (descriptors := socket.recv_fds(peer, 1, 1)[1]):
+        raise ConnectionRefusedError("the server did not take the token")
+    with os.fdopen(descriptors[0], "r+b") as file:
+        return mmap.mmap(file.fileno(), offer.size)
+
+
+def encode(message: Any, request: Any, rpc: Rpc, codec: TensorCodec) -> bytes:
+    """`request` is `message`, or the call inside it."""
+    if rpc.tensors:
+        codec.place((layer_tensor(request, name), x) for name, x in rpc.tensors.items())
+    return codec.encode(message)
+
+
+def with_tensors(reply: Any, codec: TensorCodec) -> tuple[Any, dict[str, Array]]:
+    fields = reply.ListFields()
+    return reply, {f.name: codec.take(value) for f, value in fields if type(value) is pb.Tensor}
