@@ -71,7 +71,7 @@ def test_unlike_blocks_are_refused_naming_both_kinds(server, client, pair, order
         assert str(source.info.spec) in str(refusal.value)
         assert str(target.info.spec) in str(refusal.value)
     with pytest.raises(
-        grpc.RpcError, match="are of an? .* cache with .* exactly for an? .* cache with"
+        grpc.RpcError, match=r"are of an? .* cache with .* exactly for an? .* cache with"
     ) as refusal:
         move_over_the_wire(server, source, target)
     theirs, ours = refusal.value.details().split(";")
