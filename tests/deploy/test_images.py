@@ -71,9 +71,21 @@ def instructions(toolkit, kind):
     return re.findall(rf"^{kind} (.+)$", dockerfile, re.MULTILINE)
 
 
+def variables(toolkit):
+    return dict(pair.split("=") for line in instructions(toolkit, "ENV") for pair in line.split())
+
+
+@pytest.mark.parametrize("toolkit", ["rocm", "cuda"])
+def test_an_images_state_is_on_a_volume_at_the_charts_path(helm, toolkit):
+    state_dir = variables(toolkit)["MQA_STATE_DIR"]
+    assert state_dir in instructions(toolkit, "VOLUME")
+    pod = helm.render()["StatefulSet", "mqa"]["spec"]["template"]["spec"]
+    assert f"--state-dir={state_dir}" in pod["containers"][0]["args"]
+
+
 @pytest.mark.parametrize("toolkit", ["rocm", "cuda"])
 def test_an_image_refuses_to_serve_without_a_gpu(toolkit, tmp_path):
-    env = dict(pair.split("=") for line in instructions(toolkit, "ENV") for pair in line.split())
+    env = variables(toolkit)
     env = {name: f"{tmp_path}{text}" if text[0] == "/" else text for name, text in env.items()}
     flags = ("--host=127.0.0.1", "--port=0", "--metrics-port=0")
     served = subprocess.run(

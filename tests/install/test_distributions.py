@@ -8,12 +8,11 @@ import zipfile
 import pytest
 
 from mqa_server.version import VERSION
-from tests.install.support import Environment
+from tests.install.support import Environment, mock_wheel
 from tests.support import ROOT
 
 PART = f"{VERSION}+source"
 ALL = {"mqa_server": VERSION, "mqa_kernels": PART, "mqa_client": PART}
-SINGLE_WHEEL_COMMIT = "fe0ebd3"
 
 
 def check_everything_works(env):
@@ -88,8 +87,8 @@ def test_the_servers_wheel_alone_takes_no_strangers_package(env, dist):
 
 
 def test_an_upgrade_from_the_single_wheel_loses_no_file(env, checkout):
-    env.run("git", "archive", f"--output={env.folder}/old.tar", SINGLE_WHEEL_COMMIT, cwd=ROOT)
-    env.run("pip", "install", "--no-deps", "old.tar")
+    files = {f"{package}/__init__.py": "" for package in ALL}
+    env.run("pip", "install", mock_wheel(env.folder, "mqa-server", "0.1.0", files))
     refusal = env.run("pip", "install", checkout, succeeds=False)
     assert "run `pip uninstall mqa-server` first" in refusal
     assert (env.packages / "mqa_kernels/__init__.py").exists()

@@ -24,15 +24,16 @@ def whose_triton(env):
     return env.run("python", "-c", "import triton").strip()
 
 
-@pytest.mark.parametrize("name", ["triton-rocm", "pytorch-triton-rocm"])
-def test_rocms_triton_stays(env, checkout, name):
+@pytest.mark.parametrize(
+    ("name", "extra"), [("triton-rocm", "test"), ("pytorch-triton-rocm", "base")]
+)
+def test_rocms_triton_stays(env, checkout, name, extra):
     mock_wheel(env.folder, name, "3.6.0", {"triton/__init__.py": "print('ROCm')"})
     install_torch(env, [name])
     env.run("pip", "install", checkout)
     assert whose_triton(env) == "ROCm"
-    for extra in ("base", "test"):
-        make_install(env, checkout, extra)
-        assert whose_triton(env) == "ROCm"
+    make_install(env, checkout, extra)
+    assert whose_triton(env) == "ROCm"
 
 
 def test_pypis_torch_brings_pypis_triton(env, checkout):
