@@ -4,34 +4,39 @@ BIN := $(VENV)/bin
 STUBS ?= client
 # Empty, to use the helm, etcd, kube-*, prometheus and promtool on PATH.
 DEPLOY_TOOLS ?= $(VENV)/deploy-tools
+# Processes for the tests. 0 runs them all in one.
+WORKERS ?= auto
 
-.PHONY: demo test test-gpu test-sanitizer test-compile test-deploy test-install dist lint stubs benchmark
+.PHONY: demo test test-gpu test-sanitizer test-compile test-compile-sample test-deploy test-install
+.PHONY: dist lint stubs benchmark
 
 demo: $(VENV)/.with-base
 	$(BIN)/mqa-server demo
 
 test: $(VENV)/.with-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup
+	$(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist loadgroup
 
 test-gpu: $(VENV)/.with-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m gpu
+	$(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 8 -m gpu
 
 # Without its cache, PyTorch allocates each tensor alone, so that its bounds are known.
 test-sanitizer: $(VENV)/.with-test
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -m gpu tests/kernels \
 		-k "golden or empty or stale or stores_stop or table_is_read or lengths_around or hopper or ties"
 
+test-compile-sample: ONLY = -m sample
 # With the installed Triton, and then with the oldest that pyproject.toml allows.
-test-compile: $(VENV)/.with-test $(VENV)/triton-oldest
+test-compile test-compile-sample: $(VENV)/.with-test $(VENV)/triton-oldest
 	for triton in "" $(VENV)/triton-oldest; do \
-		TRITON_INTERPRET=0 PYTHONPATH=$$triton $(BIN)/pytest --numprocesses auto tests/compile || exit; \
+		TRITON_INTERPRET=0 PYTHONPATH=$$triton \
+			$(BIN)/pytest --numprocesses $(WORKERS) $(ONLY) tests/compile || exit; \
 	done
 
 test-deploy: $(VENV)/.with-test | $(DEPLOY_TOOLS)
 	PATH="$(addsuffix /bin:,$(abspath $(DEPLOY_TOOLS)))$$PATH" $(BIN)/pytest -rsfE tests/deploy
 
 test-install: $(VENV)/.with-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/install
+	$(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 4 tests/install
 
 dist: $(VENV)/.with-test
 	for project in . kernels client; do $(BIN)/python -m build --outdir dist $$project || exit; done
@@ -61,15 +66,17 @@ $(VENV)/triton-oldest: | $(VENV)/.with-test
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
 
 # conda-forge's Prometheus has no promtool. Debian's, only unpacked, starts no service.
-$(VENV)/deploy-tools: | $(VENV)/.with-test
+$(VENV)/deploy-tools: | $(BIN)/pip
 	(micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge \
 		'kubernetes-helm>=4' kubernetes-server etcd && \
 	cd $@ && apt-get download --quiet prometheus && dpkg-deb --extract prometheus_*.deb debian && \
 	cp debian/usr/bin/prom* bin) || { rm -rf $@; exit 1; }
 
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
 # PyPI's Triton is added only where torch brought none, since it would overwrite ROCm's.
-$(VENV)/.with-%: pyproject.toml
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+$(VENV)/.with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
 	$(BIN)/python -c "import importlib.util as u; exit(not u.find_spec('triton'))" || \
 		$(BIN)/pip install --quiet --editable ".[triton]"

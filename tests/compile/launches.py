@@ -39,13 +39,19 @@ class Launch:
         return self.call.backend if self.kernel.is_gluon() else "triton"
 
     @property
+    def form(self) -> str | None:
+        """Which of attention's two bodies runs."""
+        if not isinstance(self.settings, TileSettings):
+            return None
+        return "decode" if self.settings.gluon or self.settings.keys_on_m else "prefill"
+
+    @property
     def name(self) -> str:
         """What decides how the launch fits: no two settings may go by one name."""
         settings, config = self.settings, self.config
         if isinstance(settings, TileSettings):
-            form = "decode" if settings.gluon or settings.keys_on_m else "prefill"
             shape = f"{'fp8' if self.args[-2].fp8 else '16-bit'} head {self.call.head_dim}"
-            return f"{self.backend} {form} {shape}, {settings.queries} queries"
+            return f"{self.backend} {self.form} {shape}, {settings.queries} queries"
         if isinstance(settings, LogitsSettings):
             shape = f"{config.max_rows} rows in {config.max_rows // config.rows_per_product}"
             heads = "over 64" if config.heads > 64 else "up to 64"

@@ -1,12 +1,17 @@
 """Every binary uses its chip well, and fits it. `make test-compile` runs these."""
 
+import inspect
 import re
+from pathlib import Path
 
 import pytest
+import triton
 
+import mqa_kernels
 from tests.compile.cases import ARCHS, cases_for
 from tests.compile.chips import CHIPS
 from tests.compile.driver import compile_launch
+from tests.compile.sample import sample
 
 SM_90_STACK = {
     r"triton logits fp8\w*, up to 64 heads, 4 rows": 16,
@@ -40,8 +45,27 @@ def faults(chip, launch, binary):
         yield f"has {binary.waterfalls} buffer loads that loop over the lanes"
 
 
+SAMPLE = sample(seed=triton.__version__)
+
+
+def case(arch, name):
+    marks = [pytest.mark.sample] if (arch, name) in SAMPLE else []
+    return pytest.param(arch, name, marks=marks, id=f"{arch}-{name}")
+
+
+@pytest.mark.sample
+def test_the_sample_has_every_kernel_of_the_library():
+    defined = {
+        (path, name)
+        for path in Path(mqa_kernels.__file__).parent.glob("*/device_code/*.py")
+        for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
+    }
+    sampled = (cases_for(arch)[name].kernel.fn for arch, name in SAMPLE)
+    assert {(Path(inspect.getfile(kernel)), kernel.__name__) for kernel in sampled} == defined
+
+
 @pytest.mark.parametrize(
-    ("arch", "name"), [(arch, name) for arch in ARCHS for name in cases_for(arch)]
+    ("arch", "name"), [case(arch, name) for arch in ARCHS for name in cases_for(arch)]
 )
 def test_a_binary_is_native_and_fits(arch, name):
     chip, launch = CHIPS[arch], cases_for(arch)[name]
