@@ -14,6 +14,7 @@ from mqa_client import Client
 from mqa_kernels import Device
 from mqa_server import Config, Server
 from mqa_server.cli import app
+from tests import interpreter
 
 # Triton reads this when it is imported, so a process interprets or compiles, never both.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
@@ -89,6 +90,7 @@ def pytest_runtest_setup(item):
         pytest.importorskip("triton")
         if not interpreting:
             pytest.skip("needs TRITON_INTERPRET=1")
+        interpreter.speed_up()
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from mqa_kernels import (
     compile_count,
     mqa_logits,
     plan_logits,
+    quantize_queries,
     reference_logits,
     write_index_keys,
 )
@@ -20,10 +21,10 @@ INF = torch.inf
 SCHEDULES = [{}, {"schedule": "balanced"}, *({"split_kv": n} for n in (1, 2, 10, 1000))]
 
 
-def logits(target, q, weights, cache, rows, out=None, clean=True, **options):
+def logits(target, q, weights, cache, rows, out=None, clean=True, q_scales=None, **options):
     plan = plan_logits(cache, rows, heads=q.shape[1], backend=target.backend, **options)
     q, weights = q.to(target.device), weights.to(target.device)
-    return mqa_logits(q, weights, cache, plan, out=out, clean=clean).cpu()
+    return mqa_logits(q, weights, cache, plan, q_scales=q_scales, out=out, clean=clean).cpu()
 
 
 def check_against_reference(target, layout, lens, heads=16, next_n=1, q_dtype=None, **options):
@@ -167,8 +168,11 @@ def test_bits_depend_neither_on_the_split_nor_on_the_batch(target, format, shuff
         IndexLayout(format=format, shuffled=shuffled), lens, target.device
     )
     q, weights = torch.randn(12, heads, 128), torch.randn(12, heads)
+    # Once for all schedules: in the interpreter, quantising takes far longer than the logits.
+    codes, scales = quantize_queries(q.to(target.device), cache.layout, backend=target.backend)
+    rows = Rows.decode(tables, lens, 12)
     first, *others = (
-        logits(target, q, weights, cache, Rows.decode(tables, lens, 12), **o) for o in SCHEDULES
+        logits(target, codes, weights, cache, rows, q_scales=scales, **o) for o in SCHEDULES
     )
     assert all(torch.equal(first, other) for other in others)
     for row in (1, 5):

@@ -47,8 +47,9 @@ def statuses(report, backend):
     return [case["status"] for case in report["cases"] if case["backend"] == backend]
 
 
-def test_a_cpu_passes_and_the_report_has_every_case(run):
-    result, report = run("--device=cpu", "--backend=torch")
+@pytest.mark.xdist_group("selftest")
+def test_a_cpu_passes_and_the_report_has_every_case(cpu_selftest):
+    result, report = cpu_selftest
     assert result.exit_code == 0, result.output
     cases = report["cases"]
     assert [check["name"] for check in report["device_checks"]] == ["read bandwidth"]
