@@ -21,6 +21,8 @@ from mqa_client import (
 from tests.service.support import index_call
 from tests.support import ROOT, assert_attention
 
+pytestmark = pytest.mark.xdist_group("pods")  # One worker starts the three servers for all.
+
 LENS = np.array([200, 0, 5, 131])
 BLOCK, BLOCKS_EACH, HEADS = 16, 13, 8
 TABLES = np.arange(len(LENS) * BLOCKS_EACH)[::-1].reshape(len(LENS), -1)

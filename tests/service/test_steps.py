@@ -46,11 +46,12 @@ def layer_call(layer, *logits, **changes):
 
 @both_links
 def test_a_step_is_planned_once_and_each_layer_has_its_own_keys(server, client, lane, monkeypatch):
+    cache = client.create_index_cache("index", layers=6, num_blocks=2)
+    cache.select(**index_call(), k=1)  # A first call runs the self-check, which plans too.
     plans, plan_select = [], mqa_kernels.plan_select
     monkeypatch.setattr(
         mqa_kernels, "plan_select", lambda *a, **k: plans.append(1) or plan_select(*a, **k)
     )
-    client.create_index_cache("index", layers=6, num_blocks=2)
     with Client(server.address, lane=lane) as own:
         with own.index_cache("index").step(
             block_tables=[[1]], context_lens=[3], slots=[64, 65, 66]
