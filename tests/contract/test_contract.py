@@ -59,10 +59,9 @@ def raised_limits(pinned, present):
 
 def test_the_public_surface_is_as_pinned():
     pinned, present = set(PINNED.read_text().splitlines()), set(surface())
-    assert not pinned - present - raised_limits(pinned, present), (
-        "programs that use these would break"
-    )
-    assert not present - pinned, "pin these: python -m tests.contract.surface"
+    lost, new = sorted(pinned - present - raised_limits(pinned, present)), sorted(present - pinned)
+    assert not lost, "\n".join(["programs that use these would break:", *lost])
+    assert not new, "\n".join(["pin these with `python -m tests.contract.surface`:", *new])
 
 
 SAMPLE = """
