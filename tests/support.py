@@ -99,6 +99,7 @@ def random_kv_cache(layout, lens, device):
     blocks = poisoned_blocks(layout, num_blocks, FORMATS.get(layout.dtype), device)
     cache = KVCache.from_blocks(layout, blocks)
     slots = live_slots(tables, lens, layout.block_size)
-    keys, values = torch.randn(2, len(slots), layout.kv_heads, layout.head_dim).to(device)
-    write_kv(cache, keys, values, slots, backend="torch")
+    dims = layout.head_dim, layout.value_dim
+    keys, values = torch.randn(2, len(slots), layout.kv_heads, max(dims)).to(device)
+    write_kv(cache, keys[..., : dims[0]], values[..., : dims[1]], slots, backend="torch")
     return cache, tables

@@ -15,14 +15,15 @@ from mqa_kernels.indexer.cache import IndexCache, reorder_blocks
 from mqa_kernels.indexer.logits import mqa_logits
 from mqa_kernels.indexer.plan import LogitsPlan, legacy_split_kv, plan_logits
 from mqa_kernels.indexer.reference import reference_logits, reference_top_k
+from mqa_kernels.indexer.segments import MAX_K, Selection
 from mqa_kernels.indexer.select import SelectPlan, plan_select, select
 from mqa_kernels.indexer.top_k import top_k
-from mqa_kernels.indexer.top_k_plan import MAX_K, Selection
 from mqa_kernels.indexer.write import quantize_queries, write_index_keys
 from mqa_kernels.launch import compile_count
+from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
 from mqa_kernels.planning.schedule import MAX_SPLIT_KV, Schedule
-from mqa_kernels.planning.slots import Slots
+from mqa_kernels.planning.slots import DeviceSlots, Slots
 
 __all__ = [
     "MAX_CONTEXT",
@@ -33,6 +34,8 @@ __all__ = [
     "AttentionPlan",
     "Backend",
     "Device",
+    "DeviceRows",
+    "DeviceSlots",
     "IndexCache",
     "IndexLayout",
     "InvalidArgument",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from mqa_kernels.checks import check_choice
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
-from mqa_kernels.formats.kv_layout import KVLayout
+from mqa_kernels.formats.kv_layout import KVLayout, block_spans
 
 _unbuildable: set[tuple[str, Backend]] = set()
 """By architecture, the default back ends that the installed Triton has failed to build."""
@@ -57,7 +57,11 @@ def _serves(backend: Backend, device: Device, layout: IndexLayout | KVLayout) ->
     if backend == "gluon" and isinstance(layout, IndexLayout) and layout.fp4:
         # MI300X has no FP4 units. The H100 dequantises, so that the kernel can be checked on it.
         return device.arch != "gfx942"
-    if backend == "gluon" and isinstance(layout, KVLayout) and device.lanes == 64:
+    if backend == "gluon" and isinstance(layout, KVLayout):
         # Across blocks each lane needs an address of its own, and FP8's long tiles then spill.
-        return not layout.fp8 or layout.block_size % 64 == 0
+        spills = device.lanes == 64 and layout.fp8 and layout.block_size % 64
+        is_even = layout.head_dim == layout.value_dim and layout.head_dim.bit_count() == 1
+        # Its buffer loads take offsets below 2 GiB.
+        is_near = max(block_spans(layout)) * layout.dtype.itemsize < 2**31
+        return is_even and is_near and not spills
     return True

@@ -1,5 +1,6 @@
 """Argument checks. Every message names the argument, its value and what is allowed."""
 
+import os
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Protocol, TypeAlias
@@ -18,6 +19,11 @@ Shape: TypeAlias = Sequence[int | str]
 """An integer fixes a dimension's size. A string names a dimension of any size."""
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def checks_wait() -> bool:
+    """Whether lengths, tables, slots and scales on a GPU are read and checked before each call."""
+    return os.environ.get("MQA_KERNELS_CHECK") == "1"
 
 
 def check_int(name: str, value: object, low: int, high: int, multiple_of: int = 1) -> int:
@@ -43,20 +49,15 @@ def check_scalar(name: str, value: Scalar, *, allow_zero: bool = False) -> None:
     """A tensor's value is not read. It may be one element expanded to any shape."""
     if not isinstance(value, torch.Tensor):
         check_float(name, value, allow_zero=allow_zero)
-    elif (
-        value.dtype != torch.float32
-        or not value.numel()
-        or (
-            value.numel() > 1
-            and any(
-                stride and size > 1
-                for size, stride in zip(value.shape, value.stride(), strict=True)
-            )
-        )
-    ):
+    elif value.dtype != torch.float32 or not holds_one(value):
         raise InvalidArgument(
             f"{name} is {value.dtype} {list(value.shape)}; it must hold one float32"
         )
+
+
+def holds_one(tensor: torch.Tensor) -> bool:
+    dims = zip(tensor.shape, tensor.stride(), strict=True)
+    return all(size == 1 or (size > 1 and stride == 0) for size, stride in dims)
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -93,6 +94,16 @@ def check_tensor(
 def scalar_value(scalar: Scalar) -> Scalar:
     """For arithmetic in PyTorch: a tensor loses its dimensions."""
     return scalar.as_strided((), ()) if isinstance(scalar, torch.Tensor) else scalar
+
+
+def with_contiguous_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """The kernels take rows any distance apart. Anything else is copied."""
+    return tensor if tensor[:1].is_contiguous() else tensor.contiguous()
+
+
+def row_stride(tensor: torch.Tensor) -> int:
+    """PyTorch may report any stride for a single row, and another stride means another compile."""
+    return tensor.stride(0) if len(tensor) > 1 else tensor.shape[1:].numel()
 
 
 def check_same_device(device: torch.device, **tensors: Scalar | None) -> None:

@@ -68,7 +68,7 @@ class Device:
             return ("gluon_hopper", "triton", "gluon", "torch")
         if self.arch != "cpu":
             return ("triton", "gluon", "torch") if self.arch in GLUON_ARCHS else ("triton", "torch")
-        return ("torch", "triton") if os.environ.get("TRITON_INTERPRET") == "1" else ("torch",)
+        return ("torch", "triton") if is_interpreted() else ("torch",)
 
     def backend(self, requested: Backend | None = None) -> Backend:
         if requested is None:
@@ -88,6 +88,10 @@ class Device:
             sent[start : start + array.size].view(array.shape)
             for start, array in zip(starts, arrays, strict=True)
         ]
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def triton_version() -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mqa_kernels.device import Device
+from mqa_kernels.recording import note_launch
 
 _compiled: set[str] = set()
 _compiled_idle: set[Hashable] = set()
@@ -29,23 +30,29 @@ def launch(kernel: Any, grid: int, device: Device, settings: LaunchSettings, *ar
     """Runs `grid` programs. An empty grid runs nothing, but still compiles the kernel.
 
     Callers launch every kernel that some batch could need, so that only a first call compiles.
+    Every kernel must begin with `wait_for_inputs`.
     """
     if grid == 0:
         variant = (kernel, device, settings, _signature(args))
         if variant in _compiled_idle:
             return
+    options = dict(settings.compiler_options)
+    if device.arch.startswith("sm_") and int(device.arch[3:]) >= 90:
+        options["launch_pdl"] = True
     with torch.cuda.device(device.torch_device.index if device.torch_device.type == "cuda" else -1):
         binary = kernel[(grid,)](
             *args,
             num_warps=settings.num_warps,
             num_stages=settings.num_stages,
             enable_fp_fusion=True,  # Triton 3.10 turns it off by default.
-            **dict(settings.compiler_options),
+            **options,
         )
     if binary is not None:  # The interpreter compiles nothing.
         _compiled.add(binary.hash)
     if grid == 0:
         _compiled_idle.add(variant)
+    else:
+        note_launch(binary, grid, args)
 
 
 def _signature(argument: object) -> Hashable:

@@ -164,8 +164,6 @@ class Engine:
             cache = apart(job.inline_cache, staging.device)
         else:
             cache = resident.spec.wrap(resident.blocks(layer))
-        if job.plan is not None:
-            job.plan.upload()
         caller.stopwatch.lap("copy_in")
         results = job.run(
             Inputs(cache, job.plan, job.slots, tensors, partial(self._wait_and, pause))

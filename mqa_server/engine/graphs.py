@@ -102,7 +102,9 @@ class Graphs:
         assert graph.captured is not None
         captured, lane = graph.captured, caller.lane
         if graph.loaded is not job:
-            captured.inputs.plan.update(job.padded_plan)
+            assert job.plan is not None
+            graph.loaded = None  # Until both copies are made, the buffers serve no job.
+            captured.inputs.plan.buffer.copy_(job.plan.buffer)
             if job.slots is not None:
                 captured.inputs.slots.uploaded[0].copy_(job.slots.uploaded[0])
             graph.loaded = job
@@ -141,17 +143,16 @@ class Graphs:
             for (name, kind), start in zip(job.tensors.items(), starts, strict=True)
         }
         # The graph gets buffers of its own, which later steps overwrite.
-        plan = job.plan.padded()
-        plan.upload()
+        plan = type(job.plan)(job.plan.spec.padded(), job.plan.buffer.clone())
         slots = None if job.slots is None else job.slots.reading([job.slots.uploaded[0].clone()])
         inputs = Inputs(None, plan, slots, tensors, lambda: None)
         first_block, first_slot = _LAYER_START.view(self._inputs, 0)
         with capturing(self._stream, self._latest.pool() if self._latest else None) as graph:
             self._inputs[: starts[0]].copy_(self._in.pinned[: starts[0]], non_blocking=True)
+            plan.layer_tables = plan.spec.batch.arrays(plan.buffer).tables + first_block
             results = job.run(
                 inputs._replace(
                     cache=cache.spec.wrap(cache.padded_pool.flatten(0, 1)),
-                    plan=plan.shifted(first_block),
                     slots=None if slots is None else _shifted(slots, first_slot),
                 )
             )

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from mqa_kernels import Slots
-from mqa_kernels.planning.buffers import Plan
+from mqa_kernels.planning.plan import Plan
 from mqa_server.engine.backends import SelfCheck
 from mqa_server.engine.staging import STAGING_BYTES, Bytes, PinnedLane, TensorType
 
-MAX_GRAPH_BYTES = 64 << 20
-"""Graphs keep their plans, and the working memory that they share."""
+MAX_GRAPH_PLAN_BYTES = 8 << 20
+MAX_GRAPH_SCRATCH_BYTES = 64 << 20
+"""Each graph keeps its plan, and all keep the working memory that they share."""
 
 Results: TypeAlias = dict[str, Any]
 """Arrays, numbers and other values, each under the name of its field in the reply."""
@@ -27,7 +28,7 @@ class Inputs(NamedTuple):
     plan: Any
     slots: Any
     tensors: Mapping[str, torch.Tensor]
-    pause: Callable[[], None]
+    pause: Callable[[], None] | None
     """To call between the chunks of long work. It lets waiting calls go first."""
 
 
@@ -54,18 +55,13 @@ class Job:
     self_checks: tuple[SelfCheck, ...] = ()
     """Kernels that must pass their self-check before this job runs."""
     inline_cache: Any = None
-    plan: Plan | None = None
+    plan: Plan[Any] | None = None
     slots: Slots | None = None
     unread_tokens: int = 0
     """How many of the appended tokens no row reads."""
     reply_bytes: int = 0
     signature: Hashable = None
-    """What decides the launches, besides the plan. Jobs without one are never graphs."""
-
-    @cached_property
-    def padded_plan(self) -> Plan:
-        assert self.plan is not None
-        return self.plan.padded()
+    """What decides the launches, besides the plan. Long jobs have none: graphs cannot pause."""
 
     @cached_property
     def graph_key(self) -> Hashable:
@@ -74,13 +70,13 @@ class Job:
         if (
             self.signature is None
             or plan is None
-            or plan.backend == "torch"
-            or not 0 < max(inputs, self.reply_bytes) <= STAGING_BYTES // 2
-            or plan.graph_bytes > MAX_GRAPH_BYTES
-            or plan.is_chunked  # A graph cannot pause for other calls.
+            or not 0 < self.reply_bytes <= STAGING_BYTES // 2
+            or inputs > STAGING_BYTES // 2
+            or plan.buffer.nbytes > MAX_GRAPH_PLAN_BYTES
+            or plan.scratch_bytes > MAX_GRAPH_SCRATCH_BYTES
         ):
             return None
-        return self.signature, plan.backend, self.padded_plan.signature
+        return self.signature, plan.spec.padded()
 
 
 class Stopwatch:

@@ -1,6 +1,7 @@
 """A decoded request, and what an operation gets with it."""
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
@@ -124,6 +125,8 @@ class Call:
     """Scales and the like. They can differ by layer, so they reach the device as data."""
     appends: bool = False
     fence: Fence | None = None
+    planning: Callable[[str], AbstractContextManager[object]] = nullcontext
+    """Holds the device, for work of this description."""
 
     @property
     def signature(self) -> Hashable:

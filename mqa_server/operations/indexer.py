@@ -123,7 +123,7 @@ class Select(KernelOperation):
         checked, variant = _check_queries(call, server)
         k, limits = check_int("k", self.k, 1, MAX_K), server.limits
         size = limits.check_reply(4 * len(checked.rows) * k * len(self.wanted))
-        limits.check_scratch(least_scratch_bytes(checked.rows, k, server.device))
+        limits.check_scratch(least_scratch_bytes(checked.rows.longest, k, server.device))
         plan = checked.plan(
             mqa_kernels.plan_select, variant, k=k, scratch_bytes=limits.max_scratch_bytes
         )

@@ -1,6 +1,7 @@
 """The checks and the planning that all kernel calls share."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from mqa_kernels import MAX_CONTEXT, InvalidArgument, Rows, Slots
 from mqa_kernels.checks import check_int, check_shape
 from mqa_kernels.conformance.placement import Placement, pool_placement
 from mqa_kernels.conformance.variants import ReadVariant
-from mqa_kernels.planning.buffers import Plan
+from mqa_kernels.planning.plan import Plan
 from mqa_server.caches.registry import Handle
 from mqa_server.engine.job import Inputs, Job, Results
 from mqa_server.engine.staging import Array, TensorType
@@ -19,7 +20,7 @@ from mqa_server.errors import check_limit
 from mqa_server.operations.call import Call, Executed, InlineCache, Payload, Resources, required
 from mqa_server.operations.family import Family
 
-P = TypeVar("P", bound=Plan)
+P = TypeVar("P", bound=Plan[Any])
 
 MAX_TABLE_ENTRIES = 2**26
 
@@ -58,22 +59,27 @@ class KernelCall:
         name = type(self._call.operation).__name__.lower()
         backend, self._self_checks = server.backends.choose(variant, execution.backend)
         self._description = f"{name} with {backend} on {variant}"
+        if self._self_checks:
+            backend = "torch"  # It checks the batch on the host, and runs no unchecked kernel.
         split = {"split_kv": execution.split_kv, "schedule": execution.schedule}
         options |= split | {"heads": self.heads, "backend": backend}
 
-        def work_out() -> P:
+        def work_out() -> tuple[P, bool]:
             if not any(split.values()):
                 rows = self.rows.windowed(options.get("window") or MAX_CONTEXT)
                 shape = (self.heads, len(rows), int((rows.ends - rows.starts).max(initial=0)))
                 options.update(server.tuning.choose(name, self.spec, *shape, backend))
-            return make(self.cache, self.rows, device=server.device, **options)
+            with self._call.planning(f"planning {name}") if backend != "torch" else nullcontext():
+                plan = make(self.cache, self.rows, device=server.device, **options)
+                return plan, backend == "torch" or plan.is_chunked
 
         key = (name, self._rows_key, self.spec, self.cache.num_blocks, *options.values())
-        return self._call.step.remember("plan", key, work_out)
+        plan, self._is_chunked = self._call.step.remember("plan", key, work_out)
+        return plan
 
     def job(
         self,
-        plan: Plan,
+        plan: Plan[Any],
         run: Callable[[Inputs], dict[str, torch.Tensor]],
         reply_bytes: int,
         finish: Callable[[Results], Results],
@@ -86,14 +92,14 @@ class KernelCall:
         execution = {"execution": Executed(plan.split_kv, plan.schedule, plan.backend)}
         job = Job(
             description=self._description,
-            run=run,
+            run=run if self._is_chunked else lambda inputs: run(inputs._replace(pause=None)),
             tensors={"q": types["q"], **types, **layer_types},
             finish=lambda results: finish(results) | execution,
             self_checks=self._self_checks,
             inline_cache=None if is_resident else self.cache,
             plan=plan,
             reply_bytes=reply_bytes,
-            signature=call.signature if is_resident else None,
+            signature=call.signature if is_resident and not self._is_chunked else None,
             **more,
         )
         return self._after_append(job) if call.appends else job

@@ -43,6 +43,7 @@ class Pipeline:
 
     def _prepare(self, call: Call, caller: Caller) -> Job:
         """Kernels that are new to this device get their self-check, unless the call is bad."""
+        call.planning = lambda work: self.engine.hold(caller, work=work)
         while (job := call.operation.prepare(call, self.server)).self_checks:
             job.layer_data(call)
             self.engine.run_self_checks(job.self_checks, caller)

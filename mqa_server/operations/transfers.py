@@ -104,7 +104,8 @@ class CopyBlocks(Operation):
             for some in layers.split(room // (size * block_bytes)):
                 for read, written in zip(*chunks, strict=True):
                     some[:, written] = some[:, read]
-                    inputs.pause()
+                    if inputs.pause:
+                        inputs.pause()
 
         return _job("CopyBlocks", run, {}, sources=sources, targets=targets)
 

@@ -1,6 +1,7 @@
 """Calls of the public API, each described by the shape that decides what it compiles."""
 
 from dataclasses import dataclass, fields
+from unittest import mock
 
 import torch
 
@@ -8,6 +9,8 @@ import mqa_kernels as mqa
 from mqa_kernels.backends import backends_for
 from mqa_kernels.formats.floats import E2M1, E4M3FN, E4M3FNUZ, SmallFloat
 from mqa_kernels.formats.kv_layout import default_block_size
+from mqa_kernels.indexer import backends
+from mqa_kernels.planning.batch import Batch
 
 ROWS = mqa.Rows.decode([[0]], [1])
 """Any batch compiles every kernel that some other batch could need."""
@@ -94,6 +97,39 @@ class IndexWrite(_IndexCall):
         mqa.quantize_queries(keys[None], cache.layout)
 
 
+@dataclass(frozen=True)
+class Gather(_IndexCall):
+    def __call__(self) -> None:
+        cache, tables = self.cache(), torch.zeros(1, 1, dtype=torch.int32)
+        keys, scales = torch.empty(1, 128, dtype=torch.uint8), torch.empty(1, 1)
+        backends.load("triton").gather(cache, tables, tables[0], keys, scales)
+
+
+@dataclass(frozen=True)
+class Planning(Call):
+    form: str
+    """A way to build `DeviceRows`."""
+    attention: bool = False
+    int64: bool = False
+
+    def __call__(self) -> None:
+        tables = torch.zeros(2, 2, dtype=torch.int64 if self.int64 else torch.int32)
+        one = tables[0]
+        rows = {
+            "decode": lambda: mqa.DeviceRows.decode(tables, one),
+            "ends": lambda: mqa.DeviceRows.decode(tables, tables),
+            "prefill": lambda: mqa.DeviceRows.prefill(tables[:1], one[:1], one, 99),
+            "ranges": lambda: mqa.DeviceRows.ranges(tables, one, one, one),
+            "contiguous": lambda: mqa.DeviceRows.contiguous(one, one, 9),
+            "host": lambda: ROWS,
+        }[self.form]()
+        with mock.patch.object(Batch, "runs_kernels", True):
+            if self.attention:
+                mqa.plan_attention(Attend(64).cache(), rows, heads=8)
+            else:
+                mqa.plan_logits(Logits("fp8").cache(), rows, heads=8)
+
+
 class TopK(Call):
     def __call__(self) -> None:
         mqa.top_k(torch.empty(1, 4096), [0], [4096], k=2048)
@@ -107,6 +143,7 @@ class _KVCall(_CacheCall):
     block_size: int | None = None
     token_scales: bool = False
     huge: bool = False
+    value_head_dim: int | None = None
 
     def cache(self) -> mqa.KVCache:
         halves = {"bf16": torch.bfloat16, "f16": torch.float16}
@@ -118,6 +155,7 @@ class _KVCall(_CacheCall):
             dtype=dtype,
             order=self.order,
             token_scales=self.token_scales,
+            value_head_dim=self.value_head_dim,
         )
         return mqa.KVCache.from_blocks(layout, _pool(layout, self.huge))
 

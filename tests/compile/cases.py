@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from functools import cache
 from itertools import product
 
-from tests.compile.calls import Attend, Call, IndexWrite, KVWrite, Logits, TopK
+from tests.compile.calls import Attend, Call, Gather, IndexWrite, KVWrite, Logits, Planning, TopK
 from tests.compile.chips import CHIPS
 from tests.compile.launches import Launch, launches_of
 
@@ -42,6 +42,13 @@ def _demanding() -> Iterator[Call]:
             backend=backend,
         )
     yield from (IndexWrite("fp8", shuffled=True), KVWrite(128, "fp8", token_scales=True), TopK())
+    yield Gather("fp8", shuffled=True, huge=True)
+    yield from (
+        Planning(form) for form in ("decode", "ends", "prefill", "ranges", "contiguous", "host")
+    )
+    yield from (
+        Planning(form, attention=True, int64=True) for form in ("decode", "prefill", "host")
+    )
 
 
 def _other_code() -> Iterator[Call]:
@@ -60,6 +67,9 @@ def _other_code() -> Iterator[Call]:
         yield Attend(64, "fp8", block_size=16, token_scales=True, backend=backend)
         yield Attend(64, block_size=16, backend=backend)
         yield Logits("fp8", block_size=16, shuffled=True, backend=backend)
+    yield Attend(80, order="plain", block_size=16)
+    yield Attend(192, order="plain", block_size=1, value_head_dim=128)
+    yield Attend(96, "fp8")
     yield IndexWrite("fp4")
 
 

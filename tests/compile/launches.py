@@ -11,7 +11,8 @@ from mqa_kernels.attention.settings import TileSettings
 from mqa_kernels.indexer import triton_backend as indexer
 from mqa_kernels.indexer.settings import LogitsSettings
 from mqa_kernels.launch import LaunchSettings
-from tests.compile.calls import Call
+from mqa_kernels.planning import triton_backend as planning
+from tests.compile.calls import Call, Planning
 from tests.compile.chips import Chip
 
 
@@ -65,7 +66,10 @@ class Launch:
         if isinstance(settings, TileSettings | LogitsSettings):
             settings = replace(settings, overhead_tiles=0)
         order = self.call.order if isinstance(settings, TileSettings) else None
-        return None if self.reads_cache else self.kernel.fn.__module__, self.name, order, settings
+        if self.reads_cache:
+            return self.name, order, settings
+        form = self.call if isinstance(self.call, Planning) else None
+        return self.kernel.fn.__module__, self.name, settings, form
 
     @property
     def operand(self) -> str:
@@ -102,6 +106,7 @@ def launches_of(chip: Chip, call: Call) -> list[Launch]:
         mock.patch.object(Device, "of", return_value=chip.device),
         mock.patch.object(attention, "launch", record),
         mock.patch.object(indexer, "launch", record),
+        mock.patch.object(planning, "launch", record),
     ):
         if call.is_offered():
             call()

@@ -75,7 +75,7 @@ def hopper_does_not_compile():
     def select():
         cache = mqa.IndexCache.zeros(mqa.IndexLayout(), 1)
         plan = mqa.plan_select(cache, mqa.Rows.prefill([[0]], [64], [0, 8]), heads=64, k=4)
-        assert (plan.backend, plan.groups[0].logits.wide) == ("gluon_hopper", True)
+        assert (plan.backend, plan.spec.batch.shape.is_prefill) == ("gluon_hopper", True)
         q = torch.zeros(8, 64, 128).to(torch.float8_e4m3fn)
         for _layer in range(2):
             mqa.select(q, torch.ones(8, 64), cache, plan, q_scales=torch.ones(8, 64))

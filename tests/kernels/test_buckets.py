@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 import torch
+from mqa_kernels.planning.buffers import bucket
 
 import mqa_kernels as mqa
-from mqa_kernels.planning.buffers import bucket
 from tests.support import random_index_cache, random_kv_cache
 
 

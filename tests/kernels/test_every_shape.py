@@ -66,5 +66,5 @@ def test_hopper_prefill_is_the_same_as_triton_bit_for_bit(block_size, heads, dty
         )
         for split_kv in (1, 3, 100):
             plan = plan_logits(cache, rows, heads=heads, split_kv=split_kv, backend="gluon_hopper")
-            assert plan.wide
+            assert plan.spec.batch.shape.is_prefill
             assert torch.equal(mqa_logits(q, weights, cache, plan), expected)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from mqa_kernels.indexer.top_k_plan import plan_top_k
 
 from mqa_kernels import (
     MAX_CONTEXT,
@@ -27,7 +28,6 @@ from mqa_kernels import (
 from mqa_kernels.device import _describe
 from mqa_kernels.formats.floats import E4M3FN, E4M3FNUZ
 from mqa_kernels.indexer.settings import TopKSettings
-from mqa_kernels.indexer.top_k_plan import plan_top_k
 from mqa_kernels.planning.rows import TABLE_PADDING
 from mqa_kernels.planning.schedule import MAX_WORK_ITEMS, Groups
 

@@ -78,7 +78,7 @@ def test_a_long_prefill_stays_within_the_scratch_budget():
     rows = Rows.decode(np.tile(np.arange(520), (6144, 1)), [33280] * 6144)
     plan = plan_select(cache, rows, heads=64, k=2048)
     assert plan.scratch_bytes <= 256 << 20
-    assert sum(len(group.logits.rows) for group in plan.groups) == 6144
+    assert sum(len(work.rows) for work in plan.work()) == 6144
     with pytest.raises(InvalidArgument, match="scratch_bytes is 1000; it must be an integer from"):
         plan_select(cache, rows, heads=64, k=2048, scratch_bytes=1000)
 
@@ -87,8 +87,8 @@ def test_each_row_group_takes_only_its_own_tables():
     cache, lens = IndexCache.zeros(IndexLayout(), 4096), [2**18] + [64] * 63
     rows = Rows.decode(np.arange(64 * 4096).reshape(64, -1) % 4093, lens, 512)
     plan = plan_select(cache, rows, heads=64, k=16, scratch_bytes=16 << 20)
-    assert len(plan.groups) > 10
-    assert sum(group.logits.rows.block_tables.size for group in plan.groups) < 3 * 4096
+    assert len(plan.spec.segments) > 10
+    assert next(plan.work()).tables.numel() < 3 * 4096
 
 
 @pytest.mark.gpu

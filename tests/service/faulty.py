@@ -56,7 +56,10 @@ def obey(order, device):
 
 class Obedient:
     def __init__(self, kernels):
-        self._kernels, self.write, self.top_k = kernels, kernels.write, kernels.top_k
+        self._kernels = kernels
+
+    def __getattr__(self, name):
+        return getattr(self._kernels, name)
 
     def logits(self, q, q_scales, weights, cache, plan, *others):
         if os.environ.get("ABORT_IN") == plan.backend:

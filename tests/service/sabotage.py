@@ -3,14 +3,22 @@
 from collections import Counter
 from types import SimpleNamespace
 
-from mqa_kernels import Device
+from mqa_kernels import Device, operators
 from mqa_kernels.attention import backends as attention_backends
 from mqa_kernels.indexer import backends as indexer_backends
+from mqa_kernels.planning.batch import Batch
 
 FUNCTIONS = {
-    indexer_backends: ("logits", "top_k", "write"),
+    indexer_backends: ("logits", "mask", "top_k", "write"),
     attention_backends: ("attend", "write"),
 }
+
+
+class _Forgetful(dict):
+    """A replayed call would not reach the back end."""
+
+    def get(self, key, default=None):
+        return default
 
 
 class Saboteur:
@@ -19,7 +27,9 @@ class Saboteur:
 
     def __init__(self, monkeypatch, *, stand_ins):
         self.launches, self._faults = Counter(), {}
+        monkeypatch.setattr(operators, "_recordings", _Forgetful())
         if stand_ins:
+            monkeypatch.setattr(Batch, "runs_kernels", False)
             monkeypatch.setattr(Device, "backends", ("triton", "gluon", "torch"))
         for module, names in FUNCTIONS.items():
 

@@ -65,11 +65,11 @@ def starts_at_zero(q, q_scales, weights, cache, plan, pause, out):
 
 
 def bits_follow_the_split(q, q_scales, weights, cache, plan, pause, out):
-    out *= 1 + 2e-7 * (plan.split_kv == 3)
+    out *= 1 + 2e-7 * (plan.spec.split_kv == 3)
 
 
 def second_round(logits, plan, result):
-    result.indices[:, 0] += len(plan.rounds) - 1
+    result.indices[:, 0] += plan.segments.rounds - 1
 
 
 def nans_not_counted(logits, plan, result):
@@ -77,15 +77,15 @@ def nans_not_counted(logits, plan, result):
 
 
 def merge(q, cache, plan, scoring, pause, output, lse):
-    output[plan.merges[:, 0]] *= 1.01
+    output *= 1.01 if plan.spec.split_kv > 1 else 1
 
 
 def window(q, cache, plan, scoring, pause, output, lse):
-    lse[plan.rows.starts > 0] += 1e-3
+    lse[next(plan.work()).host_rows().start > 0] += 1e-3
 
 
 def reads_unused_slots(q, cache, plan, scoring, pause, output, lse):
-    output += 0 * cache.values[plan.rows.block_tables[0]].sum()
+    output += 0 * cache.values[next(plan.work()).tables[0, :4]].sum()
 
 
 def writes_skipped_tokens(cache, keys, values, slots, *_):

@@ -1,24 +1,31 @@
 """Conventions that many of AITER's functions share."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
 from mqa_kernels.checks import (
     FLOAT_DTYPES,
-    Indices,
+    IndexLike,
+    Scalar,
     Shape,
     check_choice,
     check_float,
     check_int,
     check_same_device,
+    check_shape,
     check_tensor,
+    checks_wait,
+    holds_one,
     host_indices,
 )
 from mqa_kernels.device import Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.floats import E4M3FN, FP8_BY_DTYPE
+from mqa_kernels.planning.device_rows import INDEX_DTYPES
+from mqa_kernels.planning.slots import DeviceSlots
 
 INT32_MAX = 2**31 - 1
 BYTE_DTYPES = (torch.uint8, *FP8_BY_DTYPE)
@@ -71,23 +78,47 @@ def as_fp8(name: str, cache: torch.Tensor, flavour: torch.dtype | None = None) -
     return cache.view(flavour or (Device.of(cache.device).native_fp8 or E4M3FN).dtype)
 
 
-def scalar(name: str, scale: torch.Tensor | None) -> float:
-    """The value of a one-element scale, or 1 if there is none."""
+def may_read(tensor: torch.Tensor) -> bool:
+    """Whether values are checked on the host: when that costs nothing, or the user asks for it."""
+    return tensor.is_cpu or checks_wait()
+
+
+def scalar(name: str, scale: torch.Tensor | None) -> Scalar:
+    """A scale of one element, which may be expanded to any shape. None is 1."""
     if scale is None:
         return 1.0
-    check_tensor(name, scale, (1,) * scale.ndim, FLOAT_DTYPES)
-    value = float(scale)
-    check_float(name, value)
-    return value
+    check_choice(f"the dtype of {name}", scale.dtype, FLOAT_DTYPES)
+    if not holds_one(scale):
+        check_shape(name, scale.shape, (1,) * scale.ndim)
+    element = scale.as_strided((), ())
+    if may_read(scale):
+        check_float(name, value := float(element))
+        return value
+    return element.float()
 
 
-def host_slots(slot_mapping: torch.Tensor) -> Indices:
-    """AITER skips every negative slot; the writers here skip -1."""
-    return host_indices("slot_mapping", slot_mapping, ("tokens",)).clip(-1)
+def indices_on(
+    device: torch.device, name: str, values: IndexLike, shape: Shape | None = None
+) -> torch.Tensor:
+    """An engine's int32 or int64 tensor as it is. Other integers are copied."""
+    if not (isinstance(values, torch.Tensor) and values.dtype in INDEX_DTYPES):
+        values = torch.from_numpy(host_indices(name, values))
+    if shape is not None:
+        check_shape(name, values.shape, shape)
+    return values.to(device)
 
 
-def device_with_units(device: torch.device, total_cu_count: int | None) -> Device:
-    actual = Device.of(device)
-    if total_cu_count is None:
-        return actual
-    return replace(actual, compute_units=check_count("TotalCuCount", total_cu_count))
+def slots_for(slot_mapping: torch.Tensor, *tokens: torch.Tensor) -> tuple[Any, ...]:
+    """The slots, then the tokens, as many as both have: a padded graph has more of one."""
+    slots = indices_on(tokens[0].device, "slot_mapping", slot_mapping, ("tokens",))
+    count = min(len(slots), len(tokens[0]))
+    is_padded = len({len(each) for each in tokens}) == 1
+    return DeviceSlots(slots[:count]), *(each[:count] if is_padded else each for each in tokens)
+
+
+def on_stream(stream: object, device: torch.device) -> AbstractContextManager[object]:
+    if stream is None:
+        return nullcontext()
+    if not isinstance(stream, torch.cuda.Stream) or stream.device != device:
+        raise InvalidArgument(f"stream is {stream!r}; it must be a torch.cuda.Stream on {device}")
+    return torch.cuda.stream(stream)

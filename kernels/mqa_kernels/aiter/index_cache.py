@@ -1,6 +1,5 @@
 """Writing to the indexer's FP8 cache, and reading it back."""
 
-import numpy as np
 import torch
 
 from mqa_kernels.aiter.arguments import (
@@ -8,19 +7,21 @@ from mqa_kernels.aiter.arguments import (
     as_fp8,
     by_block,
     check_output,
-    host_slots,
+    indices_on,
     leading,
+    slots_for,
 )
-from mqa_kernels.checks import check_choice, check_prefix_sums, check_shape, host_indices
-from mqa_kernels.formats.index_layout import FORMAT_BY_DTYPE, IndexLayout
+from mqa_kernels.checks import check_choice, check_shape, checks_wait, with_contiguous_rows
+from mqa_kernels.errors import InvalidArgument
+from mqa_kernels.formats.index_layout import ELEMENTS, FORMAT_BY_DTYPE, IndexLayout
+from mqa_kernels.indexer import backends
 from mqa_kernels.indexer.cache import IndexCache
+from mqa_kernels.indexer.torch_backend import gathered_slots
 from mqa_kernels.indexer.write import write_index_keys
-from mqa_kernels.planning.rows import Rows
-
-_KEYS_AT_ONCE = 2**16
-"""A gather takes an int64 offset for every byte that it moves."""
+from mqa_kernels.operators import operator
 
 
+@operator("kv_cache")
 def indexer_k_quant_and_cache(
     k: torch.Tensor,
     kv_cache: torch.Tensor,
@@ -36,14 +37,14 @@ def indexer_k_quant_and_cache(
     """
     check_shape("k", k.shape, ("tokens", "head_dim"))
     check_choice("quant_block_size", quant_block_size, [k.shape[1]])
-    write_index_keys(
-        wrap_index_cache(kv_cache, k.shape[1], preshuffle),
-        k,
-        host_slots(slot_mapping),
-        key_scales="pow2" if scale_fmt == "ue8m0" else "exact",
-    )
+    if scale_fmt in ("mxfp8", "mxfp4"):
+        raise InvalidArgument(f"scale_fmt is {scale_fmt!r}; a key's scale here is one float32")
+    slots, keys = slots_for(slot_mapping, k)
+    cache = wrap_index_cache(kv_cache, k.shape[1], preshuffle)
+    write_index_keys(cache, keys, slots, key_scales="pow2" if scale_fmt == "ue8m0" else "exact")
 
 
+@operator("dst_k", "dst_scale")
 def cp_gather_indexer_k_quant_cache(
     kv_cache: torch.Tensor,
     dst_k: torch.Tensor,
@@ -64,30 +65,39 @@ def cp_gather_indexer_k_quant_cache(
     scale_shape = (len(dst_k), 4 if dst_scale.dtype in BYTE_DTYPES else 1)
     check_output("dst_scale", dst_scale, scale_shape, (torch.float32, *BYTE_DTYPES), dst_k.device)
 
-    offsets = host_indices("cu_seq_lens", cu_seq_lens, (len(block_table) + 1,))
-    check_prefix_sums("cu_seq_lens", offsets, len(dst_k))
-    block_size = cache.layout.block_size
-    rows = Rows.decode(block_table, np.diff(offsets)).checked(block_size, cache.num_blocks)
-    slots = np.concatenate([offsets[:0], *(rows.slots(r, block_size) for r in range(len(rows)))])
-    for first in range(0, len(slots), _KEYS_AT_ONCE):
-        span = slice(first, min(first + _KEYS_AT_ONCE, len(slots)))
-        codes, scales = cache.gather(torch.from_numpy(slots[span]).to(dst_k.device))
-        dst_k[span], dst_scale[span] = codes.view(dst_k.dtype), scales.view(dst_scale.dtype)
+    tables = indices_on(dst_k.device, "block_table", block_table, ("batch", "max_blocks"))
+    offsets = indices_on(dst_k.device, "cu_seq_lens", cu_seq_lens, ("batch + 1",))
+    offsets = leading("cu_seq_lens", offsets, len(tables) + 1).contiguous()
+    if checks_wait():
+        gathered_slots(cache, tables, offsets, len(dst_k))
+    keys, scales = dst_k.contiguous(), dst_scale.contiguous()
+    backends.load(cache.device.backend()).gather(
+        cache,
+        with_contiguous_rows(tables),
+        offsets,
+        keys.view(torch.uint8),
+        scales.view(torch.float32),
+    )
+    for wanted, filled in ((dst_k, keys), (dst_scale, scales)):
+        if filled is not wanted:
+            wanted.copy_(filled)
 
 
 def wrap_index_cache(
-    kv_cache: torch.Tensor, head_dim: int, shuffled: bool, flavour: torch.dtype | None = None
+    kv_cache: torch.Tensor, key_bytes: int, shuffled: bool, flavour: torch.dtype | None = None
 ) -> IndexCache:
     """Views `[num_blocks, block_size, head_dim + 4]`, with or without a dimension for its one head.
 
-    Padding in the last dimension lengthens a block, but moves nothing inside it.
+    Padding in the last dimension lengthens a block, but moves nothing inside it. A `flavour` of
+    uint8 means FP4.
     """
     one_head = (1,) if kv_cache.ndim == 4 else ()
     check_shape("kv_cache", kv_cache.shape, ("num_blocks", "block_size", *one_head, "head_dim + 4"))
-    leading("kv_cache", kv_cache, head_dim + 4, dim=kv_cache.ndim - 1)
+    leading("kv_cache", kv_cache, key_bytes + 4, dim=kv_cache.ndim - 1)
+    format = FORMAT_BY_DTYPE[as_fp8("kv_cache", kv_cache, flavour).dtype]
     layout = IndexLayout(
-        format=FORMAT_BY_DTYPE[as_fp8("kv_cache", kv_cache, flavour).dtype],
-        head_dim=head_dim,
+        format=format,
+        head_dim=key_bytes * 8 // ELEMENTS[format].bits,
         block_size=kv_cache.shape[1],
         shuffled=bool(shuffled),
     )

@@ -1,39 +1,57 @@
-"""What the FP8 and FP4 logits functions share: planning, and filling the caller's buffer."""
+"""What all the peers' logits functions share: planning, and filling the caller's buffer."""
+
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from mqa_kernels.aiter.arguments import check_output, leading
+from mqa_kernels.aiter.arguments import check_output, indices_on, leading
+from mqa_kernels.checks import with_contiguous_rows
 from mqa_kernels.indexer.cache import IndexCache
-from mqa_kernels.indexer.logits import mqa_logits
-from mqa_kernels.indexer.plan import plan_logits
-from mqa_kernels.planning.rows import Rows
+from mqa_kernels.indexer.logits import logits_into
+from mqa_kernels.indexer.plan import LogitsPlan, logits_spec
+from mqa_kernels.planning.device_rows import DeviceRows
+
+_ROW_ALIGNMENT = 256
+
+
+def new_logits(like: torch.Tensor, rows: int, width: int) -> torch.Tensor:
+    """With the row stride that the engines' own top-k kernels expect."""
+    stride = width + -width % _ROW_ALIGNMENT
+    return torch.empty_strided((rows, width), (stride, 1), dtype=torch.float32, device=like.device)
+
+
+def decode_rows(
+    q: torch.Tensor, tables_name: str, tables: torch.Tensor, context_lens: torch.Tensor
+) -> DeviceRows:
+    """For `q` `[batch, next_n, ...]`. The tables and lengths may have spare rows."""
+    batch, next_n = q.shape[:2]
+    tables = leading(tables_name, indices_on(q.device, tables_name, tables), batch)
+    lens = leading("context_lens", indices_on(q.device, "context_lens", context_lens), batch)
+    return DeviceRows.decode(tables, lens[:, 0] if lens.shape[1:] == (1,) else lens, batch * next_n)
 
 
 def score(
+    out: torch.Tensor,
     q: torch.Tensor,
+    q_scales: torch.Tensor | None,
     weights: torch.Tensor,
     cache: IndexCache,
-    rows: Rows,
+    rows: DeviceRows,
     width: int,
-    out: torch.Tensor,
-    *,
     clean: bool,
-    q_scales: torch.Tensor | None = None,
     split_kv: int | None = None,
+    **conventions: Any,
 ) -> None:
-    """Fills the first `width` columns of `out`. Without `split_kv`, the schedule is balanced."""
+    """Fills the first `width` columns of `out`. `conventions` are fields of a `Batch`."""
     check_output("out", out, (len(rows), "width"), [torch.float32], q.device)
     out = leading("out", out, width, dim=1)
-    plan = plan_logits(
-        cache,
-        rows,
-        heads=q.shape[1],
-        width=width,
-        split_kv=split_kv,
-        schedule="legacy" if split_kv else "balanced",
+    most_keys = None if conventions.get("relative_width") else width
+    spec = logits_spec(
+        cache, rows, q.shape[1], most_keys, split_kv, None if split_kv else "balanced"
     )
-    # The kernel takes rows any distance apart, but not columns.
-    target = out if out[:1].is_contiguous() else out.contiguous()
-    mqa_logits(q, weights, cache, plan, q_scales=q_scales, out=target, clean=clean)
+    plan = LogitsPlan.of(replace(spec, batch=replace(spec.batch, **conventions), width=width), rows)
+    target = with_contiguous_rows(out)
+    logits_into(target, q, q_scales, weights, cache, plan, clean)
     if target is not out:
         out.copy_(target)

@@ -1,11 +1,18 @@
 """The columns of each row's k largest logits."""
 
-import numpy as np
+from dataclasses import replace
+
 import torch
 
-from mqa_kernels.aiter.arguments import check_count, check_output, leading
-from mqa_kernels.checks import IndexLike, check_choice, check_int, check_shape, host_indices
-from mqa_kernels.indexer.top_k import top_k
+from mqa_kernels.aiter.arguments import check_count, check_output, indices_on, leading
+from mqa_kernels.checks import check_choice, check_int, check_tensor, with_contiguous_rows
+from mqa_kernels.device import Device
+from mqa_kernels.indexer.segments import Segments, Selection
+from mqa_kernels.indexer.settings import indexer_settings
+from mqa_kernels.indexer.top_k import top_k_into
+from mqa_kernels.operators import operator
+from mqa_kernels.planning.device_rows import DeviceRows
+from mqa_kernels.planning.rows import MAX_CONTEXT
 
 
 def top_k_per_row_decode(
@@ -18,16 +25,40 @@ def top_k_per_row_decode(
     stride1: int,
     k: int = 2048,
     stable: bool = False,
+    *,
+    values: torch.Tensor | None = None,
 ) -> None:
     """Fills `indices` `[numRows, k]` with columns in ascending order, then -1.
 
-    A sequence has `next_n` causal rows, which its length counts. The result is always stable.
+    A sequence has `next_n` causal rows, which its length counts; or `seqLens` `[batch, next_n]`
+    has each row's end. `values` gets the logits, then -inf. The result is always stable.
     """
-    logits = _used_rows(logits, numRows, stride0, stride1)
-    sequence, query = np.divmod(np.arange(numRows), check_count("next_n", next_n))
-    lens = host_indices("seqLens", leading("seqLens", seqLens, -(-numRows // next_n)), ("batch",))
-    ends = lens[sequence] - next_n + query + 1
-    _select(logits, np.zeros_like(ends), ends, k, indices, None)
+    _check_strides(logits, numRows, stride0, stride1)
+    _top_k_per_row_decode(indices, values, logits, next_n, seqLens, numRows, k)
+
+
+@operator("indices", "values")
+def _top_k_per_row_decode(
+    indices: torch.Tensor,
+    values: torch.Tensor | None,
+    logits: torch.Tensor,
+    next_n: int,
+    lens: torch.Tensor,
+    count: int,
+    k: int,
+) -> None:
+    logits = _used_rows(logits, count)
+    batch = -(-count // check_count("next_n", next_n))
+    lens = leading("seqLens", indices_on(logits.device, "seqLens", lens), batch)
+    rows = DeviceRows(num_rows=count, max_query_len=next_n, num_keys=logits.shape[1])
+    if lens.ndim == 1 and count == batch * next_n:
+        rows = replace(rows, context_lens=lens)
+    else:
+        if lens.ndim == 1:
+            lens = lens[:, None] + torch.arange(1 - next_n, 1, device=lens.device)
+        ends = indices_on(logits.device, "seqLens", lens, (batch, next_n)).flatten()
+        rows = replace(rows, row_ends=ends[:count])
+    _select(logits, rows, k, indices, values, -torch.inf)
 
 
 def top_k_per_row_prefill(
@@ -46,35 +77,62 @@ def top_k_per_row_prefill(
 
     Indices count from column 0, not from the start. `values` gets their logits, then 0.
     """
-    logits = _used_rows(logits, numRows, stride0, stride1)
-    starts, ends = leading("rowStarts", rowStarts, numRows), leading("rowEnds", rowEnds, numRows)
-    _select(logits, starts, ends, k, indices, values)
+    _check_strides(logits, numRows, stride0, stride1)
+    _top_k_per_row_prefill(indices, values, logits, rowStarts, rowEnds, numRows, k)
 
 
-def _used_rows(logits: torch.Tensor, rows: int, stride0: int, stride1: int) -> torch.Tensor:
-    check_shape("logits", logits.shape, ("rows", "width"))
-    logits = logits[: check_int("numRows", rows, 0, len(logits))]
-    for dim, stride in enumerate((stride0, stride1)):
-        if logits.shape[dim] > 1 and logits.numel():
-            check_choice(f"stride{dim}", stride, [logits.stride(dim)])
-    return logits
+@operator("indices", "values")
+def _top_k_per_row_prefill(
+    indices: torch.Tensor,
+    values: torch.Tensor | None,
+    logits: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    count: int,
+    k: int,
+) -> None:
+    logits = _used_rows(logits, count)
+    starts, ends = (
+        leading(name, indices_on(logits.device, name, bound), count)
+        for name, bound in (("rowStarts", starts), ("rowEnds", ends))
+    )
+    _select(logits, DeviceRows.contiguous(starts, ends, logits.shape[1]), k, indices, values, 0.0)
+
+
+def _check_strides(logits: torch.Tensor, rows: int, stride0: int, stride1: int) -> None:
+    if logits.ndim == 2 and rows and logits.stride() != (stride0, stride1):
+        for dim, (size, stride) in enumerate(((rows, stride0), (logits.shape[1], stride1))):
+            if size > 1 and logits.numel():
+                check_choice(f"stride{dim}", stride, [logits.stride(dim)])
+
+
+def _used_rows(logits: torch.Tensor, rows: int) -> torch.Tensor:
+    check_tensor("logits", logits, ("rows", "width"), [torch.float32])
+    check_int("the width of logits", logits.shape[1], 0, MAX_CONTEXT)
+    return logits[: check_int("numRows", rows, 0, len(logits))]
 
 
 def _select(
     logits: torch.Tensor,
-    starts: IndexLike,
-    ends: IndexLike,
+    rows: DeviceRows,
     k: int,
     indices: torch.Tensor,
     values: torch.Tensor | None,
+    padding: float,
 ) -> None:
     def used(name: str, buffer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         check_output(name, buffer, ("rows", k), [dtype], logits.device)
         return leading(name, buffer, len(logits))
 
+    device = Device.of(logits.device)
+    segments = Segments.of(*logits.shape, k, device, indexer_settings(device).top_k)
     indices = used("indices", indices, torch.int32)
-    values = None if values is None else used("values", values, torch.float32)
-    best = top_k(logits, starts, ends, k)
-    indices.copy_(best.indices)
-    if values is not None:
-        values.copy_(best.scores.where(best.indices >= 0, 0.0))
+    values = (
+        logits.new_empty(indices.shape) if values is None else used("values", values, torch.float32)
+    )
+    nan_counts = indices.new_empty(segments.programs)
+    best = Selection(with_contiguous_rows(indices), values.contiguous(), None, nan_counts)
+    top_k_into(best, logits, rows, replace(segments, padding=padding))
+    for wanted, filled in ((indices, best.indices), (values, best.scores)):
+        if filled is not wanted:
+            wanted.copy_(filled)

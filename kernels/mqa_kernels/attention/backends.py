@@ -24,7 +24,7 @@ class AttentionBackend(Protocol):
         output: torch.Tensor,
         lse: torch.Tensor,
     ) -> None:
-        """Fills every row of `output` and `lse`. Calls `pause` between runs of long work."""
+        """Fills every row of `output` and `lse`. Calls `pause` between the chunks of long work."""
 
     def write(
         self,
@@ -36,7 +36,10 @@ class AttentionBackend(Protocol):
         k_descale: Scalar,
         v_descale: Scalar,
     ) -> None:
-        """Converts keys and values to the cache's type, and stores them in their slots."""
+        """Converts keys and values to the cache's type, and stores them in their slots.
+
+        A token whose slot is outside the cache is skipped.
+        """
 
 
 def load(backend: Backend) -> AttentionBackend:

@@ -4,11 +4,19 @@ from dataclasses import dataclass
 
 import torch
 
-from mqa_kernels.checks import check_same_device
+from mqa_kernels.checks import check_same_device, check_tensor
 from mqa_kernels.device import Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.blocks import check_blocks, check_part, zero_blocks
-from mqa_kernels.formats.kv_layout import KVLayout, key_offset, scale_offset, value_offset
+from mqa_kernels.formats.kv_layout import (
+    KV_DTYPES,
+    KVLayout,
+    KVStrides,
+    block_spans,
+    key_offset,
+    scale_offset,
+    value_offset,
+)
 
 
 @dataclass(frozen=True)
@@ -17,7 +25,7 @@ class KVCache:
 
     layout: KVLayout
     keys: torch.Tensor
-    """`[num_blocks, layout.vectors * layout.head_dim]`, and so are the values."""
+    """`[num_blocks, layout.vectors * layout.head_dim]`, and the values likewise."""
     values: torch.Tensor
     key_scales: torch.Tensor | None = None
     """float32 `[num_blocks, layout.vectors]` if the layout has token scales."""
@@ -25,10 +33,10 @@ class KVCache:
 
     def __post_init__(self) -> None:
         layout = self.layout
-        elements = ((layout.vectors * layout.head_dim), layout.dtype)
-        parts = {"keys": elements, "values": elements}
+        keys, values, scales = block_spans(layout)
+        parts = {"keys": (keys, layout.dtype), "values": (values, layout.dtype)}
         if layout.token_scales:
-            parts |= dict.fromkeys(["key_scales", "value_scales"], (layout.vectors, torch.float32))
+            parts |= dict.fromkeys(["key_scales", "value_scales"], (scales, torch.float32))
         elif self.key_scales is not None or self.value_scales is not None:
             raise InvalidArgument("the cache has scales, but its layout has token_scales=False")
         for name, (size, dtype) in parts.items():
@@ -43,10 +51,34 @@ class KVCache:
     def from_blocks(cls, layout: KVLayout, blocks: torch.Tensor) -> "KVCache":
         """Wraps uint8 `[num_blocks, layout.block_bytes]`: keys, values, then any scales."""
         check_blocks(blocks, layout.block_bytes)
-        size = layout.vectors * layout.head_dim * layout.dtype.itemsize
-        keys, values, rest = blocks.tensor_split([size, 2 * size], dim=1)
+        size = layout.vectors * layout.dtype.itemsize
+        ends = [size * layout.head_dim, size * (layout.head_dim + layout.value_dim)]
+        keys, values, rest = blocks.tensor_split(ends, dim=1)
         scales = rest.view(torch.float32).tensor_split(2, dim=1) if layout.token_scales else ()
         return cls(layout, keys.view(layout.dtype), values.view(layout.dtype), *scales)
+
+    @classmethod
+    def from_tensors(cls, keys: torch.Tensor, values: torch.Tensor) -> "KVCache":
+        """Wraps an engine's `[num_blocks, block_size, kv_heads, head_dim]`, with any strides.
+
+        The two may be views of one tensor, and the values may have another head size.
+        """
+        check_tensor("keys", keys, ("num_blocks", "block_size", "kv_heads", "head_dim"), KV_DTYPES)
+        check_tensor("values", values, (*keys.shape[:3], "value_head_dim"), [keys.dtype])
+        _, block_size, kv_heads, head_dim = keys.shape
+        layout = KVLayout(
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            block_size=block_size,
+            dtype=keys.dtype,
+            value_head_dim=None if values.shape[3] == head_dim else values.shape[3],
+            strides=KVStrides(**_strides("key", keys), **_strides("value", values)),
+        )
+        parts = (
+            part.as_strided((len(part), span), (part.stride(0), 1))
+            for part, span in zip((keys, values), block_spans(layout), strict=False)
+        )
+        return cls(layout, *parts)
 
     @classmethod
     def zeros(
@@ -86,17 +118,17 @@ class KVCache:
         slots = slots[:, None, None]
         block, token = slots // layout.block_size, slots % layout.block_size
         head = torch.arange(layout.kv_heads, device=slots.device)[:, None]
-        dim = torch.arange(layout.head_dim, device=slots.device)
+        dim = torch.arange(max(layout.head_dim, layout.value_dim), device=slots.device)
         indexable = torch.uint8 if layout.fp8 else layout.dtype
         parts = [
             (
                 self.keys.view(indexable),
-                (block, key_offset(layout, head, token, dim)),
+                (block, key_offset(layout, head, token, dim[: layout.head_dim])),
                 layout.dtype,
             ),
             (
                 self.values.view(indexable),
-                (block, value_offset(layout, head, token, dim)),
+                (block, value_offset(layout, head, token, dim[: layout.value_dim])),
                 layout.dtype,
             ),
         ]
@@ -104,3 +136,16 @@ class KVCache:
             if scales is not None:
                 parts.append((scales, (block, scale_offset(layout, head, token)), torch.float32))
         return parts
+
+
+def _strides(name: str, part: torch.Tensor) -> dict[str, int]:
+    if part[:1].is_contiguous():
+        return {}
+    _, token, head, element = part.stride()
+    sizes = zip(part.shape[1:3], (token, head), strict=True)
+    token, head = (stride if size > 1 else part.shape[3] for size, stride in sizes)
+    if element != 1 or min(token, head) < part.shape[3]:
+        raise InvalidArgument(
+            f"{name}s has strides {part.stride()}; each vector must be contiguous, and apart"
+        )
+    return {f"{name}_token": token, f"{name}_head": head}

@@ -1,8 +1,6 @@
-"""The host's share of attention: checking a batch and dividing it, once for all layers."""
+"""Planning attention, once for all layers."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -10,14 +8,17 @@ import numpy as np
 from mqa_kernels.attention.cache import KVCache
 from mqa_kernels.attention.settings import AttentionSettings, TileSettings, attention_settings
 from mqa_kernels.backends import choose_backend
-from mqa_kernels.checks import Indices, check_choice, check_int, check_range
+from mqa_kernels.checks import check_choice, check_int, check_range
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.kv_layout import KVLayout
-from mqa_kernels.planning.buffers import Buffers, bucket, padded_lines, padded_tables
-from mqa_kernels.planning.chunks import ATTENTION_CHUNK_FLOPS, cut_chunks
+from mqa_kernels.planning import chunks
+from mqa_kernels.planning.batch import Batch, BatchShape
+from mqa_kernels.planning.columns import Counts
+from mqa_kernels.planning.device_rows import DeviceRows
+from mqa_kernels.planning.plan import Plan, Spec
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
-from mqa_kernels.planning.schedule import Groups, Schedule, check_split
+from mqa_kernels.planning.schedule import MAX_WORK_ITEMS, Division, Schedule, check_split
 
 AttentionKernel: TypeAlias = Literal["unified", "paged_decode"]
 
@@ -26,102 +27,47 @@ MAX_GROUP = 64
 PAGED_MAX_NEXT_N = 4
 
 
-@dataclass(frozen=True)
-class Launch:
-    """One launch's share of the batch. Empty ones stay, so that a first call compiles them all."""
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(Spec):
+    """It has two divisions: one for rows that come alone or nearly so, and one for the rest.
 
-    settings: TileSettings
-    items: Indices
-    """Unified: a line for each piece of work. Paged decode: a line for each sequence."""
-    pieces: int
+    An empty one stays, so that a first call compiles the kernels of both.
+    """
 
-    def padded(self) -> "Launch":
-        items = padded_lines(self.items, [[0, 0, 0, 0, 0, 0, 0, 0, 1]])
-        return Launch(self.settings, items, len(items))
-
-
-@dataclass(frozen=True)
-class AttentionPlan(Buffers):
-    rows: Rows
-    heads: int
-    window: int
-    """`MAX_CONTEXT` for none."""
     layout: KVLayout
-    num_blocks: int
-    device: Device
-    backend: Backend
     kernel: AttentionKernel
-    schedule: Schedule
-    split_kv: int
-    """The value asked for, or the most pieces that a row was cut into."""
-    launches: tuple[Launch, ...]
-    merges: Indices
-    """A line for each row that was cut: the row, its first partial result, and how many it has."""
-    partials: int
-
-    @property
-    def scratch_bytes(self) -> int:
-        """Device memory that a call takes for partial results."""
-        return self.partials * self.heads * (self.layout.head_dim + 1) * 4
-
-    @property
-    def arrays(self) -> list[Indices]:
-        return [self.rows.block_tables, self.merges, *(launch.items for launch in self.launches)]
-
-    @property
-    def signature(self) -> Hashable:
-        launches = ((launch.settings, launch.pieces) for launch in self.launches)
-        return *(array.shape for array in self.arrays), self.kernel, self.partials, *launches
-
-    @property
-    def graph_bytes(self) -> int:
-        return self.scratch_bytes + 4 * sum(array.size for array in self.arrays)
-
-    @property
-    def is_chunked(self) -> bool:
-        return any(self.cuts)
-
-    def padded(self) -> "AttentionPlan":
-        is_fixed = self.kernel == "paged_decode"
-        return replace(
-            self,
-            rows=replace(self.rows, block_tables=padded_tables(self.rows.block_tables)),
-            launches=self.launches if is_fixed else tuple(map(Launch.padded, self.launches)),
-            merges=padded_lines(self.merges, self.merges[-1:]),  # Merging twice does no harm.
-            partials=bucket(self.partials),
-        )
+    settings: tuple[TileSettings, TileSettings]
 
     @property
     def pair_flops(self) -> int:
-        """The work of one row on one key."""
-        return 4 * self.heads * self.layout.head_dim
+        return 2 * self.heads * (self.layout.head_dim + self.layout.value_dim)
 
-    @cached_property
-    def cuts(self) -> tuple[tuple[int, ...], ...]:
-        """For each launch, the items at which a call that pauses starts a new run."""
-        most_pairs = len(self.rows) * self.rows.block_tables.shape[1] * self.layout.block_size
-        if self.kernel == "paged_decode" or most_pairs * self.pair_flops <= ATTENTION_CHUNK_FLOPS:
-            return ((),) * len(self.launches)
-        return tuple(map(self._cuts, self.launches))
+    @property
+    def chunk_flops(self) -> int:
+        return chunks.ATTENTION_CHUNK_FLOPS
 
-    def _cuts(self, launch: Launch) -> tuple[int, ...]:
-        row_count, first_tile, stop_tile = launch.items[:, [1, 5, 6]].T
-        pairs = row_count * (stop_tile - first_tile) * launch.settings.tile
-        wave = _wave(self.device, launch.settings, self.layout.kv_heads)
-        return cut_chunks(pairs * self.pair_flops, wave, ATTENTION_CHUNK_FLOPS)
+    @property
+    def scratch_bytes(self) -> int:
+        if self.batch.backend == "torch" and not self.split_kv:
+            return 0
+        partials = sum(counts.partials for counts in self.counts)
+        return partials * self.heads * (self.layout.value_dim + 1) * 4
 
 
-def _wave(device: Device, settings: TileSettings, kv_heads: int) -> int:
-    """Pieces that run at once. Each takes a program for every KV head."""
-    return max(1, device.compute_units * settings.programs_per_unit // kv_heads)
+class AttentionPlan(Plan[AttentionSpec]):
+    @property
+    def kernel(self) -> AttentionKernel:
+        return self.spec.kernel
 
 
-def suits_paged_decode(rows: Rows, heads: int, layout: KVLayout) -> bool:
+def suits_paged_decode(rows: Rows | DeviceRows, heads: int, layout: KVLayout) -> bool:
     """Whether every sequence has the same few rows, as the paged decode kernel requires."""
-    batch = len(rows.block_tables)
+    batch = 0 if rows.block_tables is None else len(rows.block_tables)
     next_n = len(rows) // batch if batch else 1
     if not 1 <= next_n <= PAGED_MAX_NEXT_N or next_n * heads > MAX_GROUP * layout.kv_heads:
         return False
+    if isinstance(rows, DeviceRows):
+        return rows.cu_seqlens_q is None and (rows.context_lens is not None or next_n == 1)
     causal_ends = (rows.first_new[::next_n, None] + np.arange(1, next_n + 1)).clip(0)
     return np.array_equal(rows.sequences, np.arange(batch).repeat(next_n)) and np.array_equal(
         rows.ends, causal_ends.ravel()
@@ -130,7 +76,7 @@ def suits_paged_decode(rows: Rows, heads: int, layout: KVLayout) -> bool:
 
 def plan_attention(
     cache: KVCache,
-    rows: Rows,
+    rows: Rows | DeviceRows,
     *,
     heads: int,
     window: int | None = None,
@@ -143,12 +89,14 @@ def plan_attention(
 ) -> AttentionPlan:
     """Checks `rows` against `cache` and divides the work. The plan serves any cache like it.
 
+    With `DeviceRows` it never waits for the device: see `update` and `check` on the plan.
+
     Args:
         heads: query heads, a multiple of the cache's KV heads.
         window: a row sees only its last `window` keys, its own among them.
-        split_kv: cut every row into this many pieces. Refused with the balanced schedule.
-        schedule: "balanced", the default without `split_kv`, cuts long rows more than short ones.
-        kernel: "paged_decode" runs a fixed grid of sequences by pieces, and is for decode alone.
+        split_kv: split every row so many ways. Refused with the balanced schedule.
+        schedule: "balanced", the default without `split_kv`, splits long rows more than short ones.
+        kernel: "paged_decode" runs a fixed grid of sequences by splits, and is for decode alone.
         device, settings: replace those of the cache's device, to compile for or tune another.
     """
     check_split(split_kv, schedule)
@@ -156,17 +104,31 @@ def plan_attention(
         raise InvalidArgument(
             "schedule is 'legacy'; attention has no formula, so it needs split_kv"
         )
+    spec = attention_spec(cache, rows, heads, window, kernel, split_kv, backend, device, settings)
+    return AttentionPlan.of(spec, rows)
+
+
+def attention_spec(
+    cache: KVCache,
+    rows: Rows | DeviceRows,
+    heads: int,
+    window: int | None,
+    kernel: AttentionKernel,
+    split_kv: int | None = None,
+    backend: Backend | None = None,
+    device: Device | None = None,
+    settings: AttentionSettings | None = None,
+) -> AttentionSpec:
     check_choice("kernel", kernel, ("unified", "paged_decode"))
     layout, kv_heads = cache.layout, cache.layout.kv_heads
-    check_int(
+    heads = check_int(
         "the number of query heads", heads, kv_heads, MAX_GROUP * kv_heads, multiple_of=kv_heads
     )
-    check_range("row_starts", rows.starts, 0, 0)
-    window = (
-        MAX_CONTEXT
-        if window is None
-        else min(check_int("window", window, 1, 2**31 - 1), MAX_CONTEXT)
-    )
+    if isinstance(rows, Rows):
+        check_range("row_starts", rows.starts, 0, 0)
+    elif rows.row_starts is not None:
+        raise InvalidArgument("rows has row_starts; attention takes decode or prefill rows")
+    window = check_int("window", MAX_CONTEXT if window is None else window, 1, 2**31 - 1)
     if kernel == "paged_decode" and not suits_paged_decode(rows, heads, layout):
         raise InvalidArgument(
             f"kernel is 'paged_decode'; every sequence must have the same 1 to {PAGED_MAX_NEXT_N} "
@@ -174,100 +136,96 @@ def plan_attention(
         )
     device = device or cache.device
     backend = choose_backend(device, layout, backend)
-    settings = settings or attention_settings(device, layout, backend)
+    batch = Batch(
+        device=device,
+        backend=backend,
+        shape=BatchShape.of(rows, layout.block_size, None),
+        block_size=layout.block_size,
+        num_blocks=cache.num_blocks,
+        has_items=kernel == "unified",
+        window=min(window, MAX_CONTEXT),
+    )
     # A program holds all the query heads of a KV head.
-    least = 1 << (heads // kv_heads - 1).bit_length()
+    group = heads // kv_heads
+    least = 1 << (group - 1).bit_length()
+    settings = settings or attention_settings(device, layout, backend)
     wide = settings.wide.holding(least)
     fits_narrow = least <= settings.narrow.max_queries
     narrow = settings.narrow.holding(least) if fits_narrow else replace(wide, queries=least)
+    if kernel == "paged_decode":
+        wide = (narrow if narrow.max_queries >= MAX_GROUP else wide).holding(MAX_GROUP)
 
-    batch = len(rows.block_tables)
-    rows = rows.windowed(window).checked(layout.block_size, cache.num_blocks)
-    divider = _Divider(rows, heads // kv_heads, kv_heads, device, split_kv)
-    if kernel == "unified":
-        launches = divider.unified(narrow, wide)
-    else:
-        many = (narrow if narrow.max_queries >= MAX_GROUP else wide).holding(MAX_GROUP)
-        launches = divider.paged_decode(batch, narrow, many)
-    merges = divider.merges()
-    return AttentionPlan(
-        rows=rows,
-        heads=heads,
-        window=window,
+    divide = _unified if kernel == "unified" else _paged_decode
+    divisions, counts = divide(batch, (narrow, wide), group, kv_heads, int(split_kv or 0))
+    return AttentionSpec(
+        batch=replace(batch, divisions=divisions),
         layout=layout,
-        num_blocks=cache.num_blocks,
-        device=device,
-        backend=backend,
+        heads=heads,
+        split_kv=int(split_kv or 0),
+        counts=counts,
         kernel=kernel,
-        schedule="legacy" if split_kv else "balanced",
-        split_kv=int(split_kv or divider.parts.max(initial=1)),
-        launches=launches,
-        merges=merges,
-        partials=int(merges[:, 2].sum()),
+        settings=(narrow, wide),
     )
 
 
-class _Divider:
-    """Cuts rows into pieces, and numbers the partial results of the rows that get several."""
+_Divided: TypeAlias = tuple[tuple[Division, ...], tuple[Counts, ...]]
 
-    def __init__(
-        self, rows: Rows, group_size: int, kv_heads: int, device: Device, split_kv: int | None
-    ) -> None:
-        self.rows = rows
-        self.group_size = group_size
-        self.kv_heads = kv_heads
-        self.device = device
-        self.split_kv = split_kv
-        self.parts = np.ones(len(rows), np.int64)
 
-    def unified(self, narrow: TileSettings, wide: TileSettings) -> tuple[Launch, ...]:
-        rows = self.rows
-        # The kernel works out a group's ranges from its first row's end.
-        causal = (np.diff(rows.ends) == 1) & (np.diff(rows.first_new) == 0)
-        runs = Groups.of(rows, wide.queries // self.group_size, causal)
-        is_narrow = runs.row_count * self.group_size <= narrow.queries
-        shares = []
-        for settings, mask in ((narrow, is_narrow), (wide, ~is_narrow)):
-            groups = runs.select(mask).in_tiles(settings.tile)
-            splits = self._splits(groups, settings)
-            self.parts[mask.repeat(runs.row_count)] = splits.repeat(groups.row_count)
-            shares.append((settings, groups, groups.cut(splits)))
+def _unified(
+    batch: Batch, settings: tuple[TileSettings, ...], group: int, kv_heads: int, split_kv: int
+) -> _Divided:
+    shape, (few, many) = batch.shape, (own.queries // group for own in settings)
+    if shape.max_query_len <= few:
+        most = max(1, shape.max_query_len)
+        shares = [(range(1, most + 1), shape.rows), (range(most + 1, most + 2), 0)]
+    else:
+        # A causal run makes full groups, and at most one that is not.
+        most, full = max(few, many), shape.rows // max(few, many)
+        narrow = min(shape.rows, shape.causal_runs + (full if most == few else 0))
+        wide = min(shape.rows // (few + 1), full + shape.causal_runs) if most > few else 0
+        shares = [(range(1, few + 1), narrow), (range(few + 1, max(most, few + 1) + 1), wide)]
+    divisions = tuple(
+        _division(batch, own, kv_heads, most, sizes, groups, split_kv)
+        for own, (sizes, groups) in zip(settings, shares, strict=True)
+    )
+    return divisions, tuple(division.capacity for division in divisions)
 
-        launches, first_partial = [], self._first_partial()
-        for settings, groups, pieces in shares:
-            row = groups.first_row[pieces.group]
-            items = np.column_stack([
-                row, groups.row_count[pieces.group], rows.sequences[row], rows.ends[row],
-                rows.first_new[row], pieces.first_tile, pieces.stop_tile,
-                first_partial[row] + pieces.part, self.parts[row],
-            ])  # fmt: skip
-            launches.append(Launch(settings, items, len(items)))
-        return tuple(launches)
 
-    def paged_decode(
-        self, batch: int, narrow: TileSettings, wide: TileSettings
-    ) -> tuple[Launch, ...]:
-        next_n = len(self.rows) // batch if batch else 1
-        settings = narrow if next_n * self.group_size <= narrow.queries else wide
-        tiles = -(-int((self.rows.ends - self.rows.starts).max(initial=1)) // settings.tile)
-        parts = max(1, min(self.split_kv or self._programs(settings) // max(1, batch), tiles))
-        self.parts[:] = parts
-        items = np.column_stack([self.rows.sequences, self.rows.first_new])[::next_n]
-        idle = Launch(wide if settings is narrow else narrow, items[:0], 0)
-        return Launch(settings, items, batch * parts), idle
+def _paged_decode(
+    batch: Batch, settings: tuple[TileSettings, ...], group: int, kv_heads: int, split_kv: int
+) -> _Divided:
+    sequences = batch.shape.sequences
+    next_n = batch.shape.rows // sequences if sequences else 1
+    is_wide, divisions = next_n * group > settings[0].queries, []
+    for number, own in enumerate(settings):
+        groups = sequences if number == is_wide else 0
+        whole = _division(batch, own, kv_heads, next_n, range(next_n, next_n + 1), groups, 1)
+        wanted = min(split_kv or whole.wave // max(1, groups), MAX_WORK_ITEMS // max(1, groups))
+        divisions.append(replace(whole, split_kv=max(1, min(wanted, whole.max_tiles))))
+    counts = (own.capacity._replace(splits=own.max_groups and own.split_kv) for own in divisions)
+    return tuple(divisions), tuple(counts)
 
-    def merges(self) -> Indices:
-        lines = np.column_stack([np.arange(len(self.parts)), self._first_partial(), self.parts])
-        return lines[self.parts > 1]
 
-    def _first_partial(self) -> Indices:
-        partials = np.where(self.parts > 1, self.parts, 0)
-        return np.asarray(partials.cumsum() - partials)
-
-    def _programs(self, settings: TileSettings) -> int:
-        return _wave(self.device, settings, self.kv_heads)
-
-    def _splits(self, groups: Groups, settings: TileSettings) -> Indices:
-        if self.split_kv:
-            return groups.fixed_splits(self.split_kv)
-        return groups.balanced_splits(self._programs(settings), settings.overhead_tiles)
+def _division(
+    batch: Batch,
+    settings: TileSettings,
+    kv_heads: int,
+    group_rows: int,
+    sizes: range,
+    max_groups: int,
+    split_kv: int,
+) -> Division:
+    tiles = -(-batch.shape.max_keys // settings.tile)
+    return Division(
+        rows=range(batch.shape.rows),
+        group_rows=group_rows,
+        group_sizes=sizes,
+        max_groups=max_groups,
+        tile=settings.tile,
+        max_tiles=min(tiles, (batch.window + group_rows - 3) // settings.tile + 2),
+        split_kv=split_kv,
+        # Each item takes a program for every KV head.
+        wave=max(1, batch.device.compute_units * settings.programs_per_unit // kv_heads),
+        overhead_tiles=settings.overhead_tiles,
+        softmax=True,
+    )

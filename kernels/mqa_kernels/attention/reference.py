@@ -24,7 +24,7 @@ def reference_attention(
     _, heads, head_dim = q.shape
     kv_heads = cache.layout.kv_heads
     sinks = q.new_full((heads,), -torch.inf) if scoring.sinks is None else scoring.sinks.double()
-    output, lse = torch.empty_like(q), q.new_empty(q.shape[:2])
+    output, lse = q.new_empty((*q.shape[:2], cache.layout.value_dim)), q.new_empty(q.shape[:2])
     for row in range(len(rows)):
         slots = torch.from_numpy(rows.slots(row, cache.layout.block_size)).to(q.device)
         keys, values = (part.double().transpose(0, 1) for part in cache.gather(slots))

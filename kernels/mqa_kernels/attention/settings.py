@@ -44,10 +44,13 @@ class AttentionSettings:
     narrow: TileSettings
     """For rows that come alone or nearly so, as in decode."""
     wide: TileSettings
-    """For longer runs of rows, as in prefill."""
+    """For longer stretches of rows, as in prefill."""
 
 
 def attention_settings(device: Device, layout: KVLayout, backend: Backend) -> AttentionSettings:
+    # Kernels pad a head to a power of two.
+    size = 1 << (max(layout.head_dim, layout.value_dim) - 1).bit_length()
+    layout = replace(layout, head_dim=size, value_head_dim=None)
     settings = _amd(device, layout) if device.is_amd else _nvidia(device, layout)
     return replace(settings, narrow=_gluon(device, layout)) if backend == "gluon" else settings
 

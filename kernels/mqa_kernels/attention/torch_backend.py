@@ -1,6 +1,5 @@
 """Attention in vectorised PyTorch, for machines without a GPU."""
 
-import numpy as np
 import torch
 
 from mqa_kernels.attention.cache import KVCache
@@ -9,8 +8,8 @@ from mqa_kernels.attention.scoring import Scoring, softcap_of
 from mqa_kernels.checks import Scalar, scalar_value
 from mqa_kernels.device import Device
 from mqa_kernels.formats.kv_layout import KVLayout
-from mqa_kernels.planning.chunks import Pacer, Pause
-from mqa_kernels.planning.schedule import Groups
+from mqa_kernels.planning.chunks import Pacer, Pause, row_groups
+from mqa_kernels.planning.columns import Row
 
 _ROWS_AT_ONCE = 64
 _KEYS_AT_ONCE = 2048
@@ -27,30 +26,28 @@ def attend(
 ) -> None:
     layout = cache.layout
     by_kv_head = (layout.kv_heads, plan.heads // layout.kv_heads)
-    per_row = np.stack([plan.rows.starts, plan.rows.ends, plan.rows.first_new])
-    tables, bounds = plan.device.upload(plan.rows.block_tables, per_row[..., None, None, None])
-    pacer = Pacer(pause, plan.pair_flops)
-    for rows, sequence, span in Groups.of(plan.rows, _ROWS_AT_ONCE).spans():
-        starts, ends, first_new = bounds[:, rows]
+    work, pacer = next(plan.work()), Pacer(pause, plan.spec.pair_flops)
+    for rows, sequence, span in row_groups(work.host_rows(), _ROWS_AT_ONCE):
+        row = Row(*work.rows[rows].T[..., None, None, None])
         queries = q[rows].float().unflatten(1, by_kv_head) * scoring.score_scale(layout.head_dim)
         # The sink is where the running softmax starts: some weight, and no value.
-        mean = torch.zeros_like(queries)
+        mean = queries.new_zeros((*queries.shape[:3], layout.value_dim))
         log_total = torch.full_like(queries[..., :1], -torch.inf)
         if scoring.sinks is not None:
             log_total[:] = scoring.sinks.view(*by_kv_head, 1)
         for first in span[::_KEYS_AT_ONCE]:
             positions = torch.arange(first, min(first + _KEYS_AT_ONCE, span.stop), device=q.device)
             pacer.before(len(queries) * len(positions))
-            blocks = tables[sequence, positions // layout.block_size].long()
+            blocks = work.tables[sequence, positions // layout.block_size].long()
             keys, values = cache.gather(blocks * layout.block_size + positions % layout.block_size)
             scores = torch.einsum("rhgd,nhd->rhgn", queries, keys)
             if (softcap := softcap_of(scoring)) is not None:
                 scores = softcap * torch.tanh(scores / softcap)
             if scoring.alibi_slopes is not None:
                 scores += scoring.alibi_slopes.float().view(*by_kv_head, 1) * (
-                    positions - first_new
+                    positions - row.origin
                 )
-            scores.masked_fill_((positions < starts) | (positions >= ends), -torch.inf)
+            scores.masked_fill_((positions < row.start) | (positions >= row.end), -torch.inf)
 
             before, log_total = log_total, log_total.logaddexp(scores.logsumexp(-1, keepdim=True))
             shift = log_total.clamp(min=torch.finfo(torch.float32).min)

@@ -1,6 +1,7 @@
-"""Launches the attention kernels, Triton's or Gluon's. Arguments arrive checked and contiguous."""
+"""Launches the attention kernels, Triton's or Gluon's. Arguments arrive checked."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,14 +10,14 @@ import triton
 import triton.language as tl
 
 from mqa_kernels.attention.cache import KVCache
-from mqa_kernels.attention.device_code import piece
+from mqa_kernels.attention.device_code import split
 from mqa_kernels.attention.device_code.merge import merge_kernel
 from mqa_kernels.attention.device_code.paged_decode import paged_decode_kernel
 from mqa_kernels.attention.device_code.unified import unified_kernel
 from mqa_kernels.attention.device_code.write import write_kernel
 from mqa_kernels.attention.plan import AttentionPlan
 from mqa_kernels.attention.scoring import Scoring, softcap_of
-from mqa_kernels.checks import Scalar
+from mqa_kernels.checks import Scalar, row_stride
 from mqa_kernels.device import Device
 from mqa_kernels.device_code.factors import Factor
 from mqa_kernels.device_code.jit import in_gluon
@@ -49,29 +50,34 @@ class ResultArgs(NamedTuple):
 
 class PartialArgs(NamedTuple):
     outputs: torch.Tensor
-    """float32 `[partials, heads, head_dim]`, each normalised over its own keys."""
+    """float32 `[partials, heads, value_dim]`, each normalised over its own keys."""
     log_totals: torch.Tensor
 
 
 @dataclass(frozen=True)
-class Strides:
-    """The distance between blocks, in elements."""
+class CacheConfig:
+    """The distance between blocks, in elements, and the head sizes as powers of two."""
 
     key_stride: int
     value_stride: int
     key_scale_stride: int
     value_scale_stride: int
+    padded_dim: int
+    padded_value_dim: int
 
 
 @dataclass(frozen=True)
-class WriteConfig(Strides):
+class WriteConfig(CacheConfig):
+    new_key_stride: int
+    new_value_stride: int
     tile: int = 4
 
 
 @dataclass(frozen=True)
-class AttentionConfig(Strides):
+class AttentionConfig(CacheConfig):
     """What an attention kernel is compiled for, beside the cache's layout."""
 
+    q_stride: int
     group_size: int
     queries: int
     tile: int
@@ -89,7 +95,8 @@ class AttentionConfig(Strides):
 @dataclass(frozen=True)
 class MergeConfig:
     heads: int
-    head_dim: int
+    value_dim: int
+    padded_value_dim: int
     step: int = 64
     """Partial results read at once."""
 
@@ -103,16 +110,11 @@ def attend(
     output: torch.Tensor,
     lse: torch.Tensor,
 ) -> None:
-    layout, device = cache.layout, plan.device
+    layout, device, spec = cache.layout, plan.device, plan.spec
     decode_fp8 = layout.fp8 not in (None, device.native_fp8)
     query_fp8 = FP8_BY_DTYPE.get(q.dtype)
-    tables, merges, *items_by_launch = plan.uploaded
     result = ResultArgs(output, lse, Factor.of(scoring.v_descale, lse), scoring.sinks)
-    partials = PartialArgs(
-        lse.new_empty((plan.partials, plan.heads, layout.head_dim)),
-        lse.new_empty((plan.partials, plan.heads)),
-    )
-    tensors = (
+    inputs = (
         q.view(torch.uint8) if query_fp8 else q,
         _cache_args(cache, as_bytes=decode_fp8),
         ScoringArgs(
@@ -122,13 +124,11 @@ def attend(
             None if (softcap := softcap_of(scoring)) is None else Factor.of(softcap, lse),
             scoring.alibi_slopes,
         ),
-        result,
-        partials,
     )
-    for share, items, cuts in zip(plan.launches, items_by_launch, plan.cuts, strict=True):
-        settings = share.settings
+    for work, settings in zip(plan.work(), spec.settings, strict=True):
         config = AttentionConfig(
-            *_strides(cache),
+            *_cache_config(cache),
+            q_stride=row_stride(q),
             group_size=plan.heads // layout.kv_heads,
             queries=settings.queries,
             tile=settings.tile,
@@ -140,26 +140,42 @@ def attend(
             query_fp8=query_fp8,
             decode_fp8=decode_fp8,
         )
-        kernel, work = unified_kernel, [tables, tables.shape[1], plan.window]
-        if plan.kernel == "paged_decode":
-            batch = max(1, len(items))
-            kernel, work = paged_decode_kernel, [*work, len(q) // batch, share.pieces // batch]
-        body = piece.attend_piece
+        kernel, body = (
+            unified_kernel if plan.kernel == "unified" else paged_decode_kernel,
+            split.attend_split,
+        )
         if settings.gluon:
             # Imported late, so that the Triton kernels do not depend on Gluon's changing names.
-            from mqa_kernels.attention.device_code.gluon_piece import attend_piece as body
+            from mqa_kernels.attention.device_code.gluon_split import attend_split as body
             from mqa_kernels.attention.gluon_layouts import attention_layouts
 
             kernel = in_gluon(kernel)
             config = replace(config, layouts=attention_layouts(device.arch, layout, settings))
-        for run in in_chunks(items, cuts, pause) if pause and cuts else (items,):
-            grid = (share.pieces if run is items else len(run)) * layout.kv_heads
-            launch(kernel, grid, device, settings, *tensors, run, *work, body, layout, config)
-    merge_settings = LaunchSettings(num_warps=max(2, layout.head_dim // 64))
-    launch(
-        merge_kernel, len(merges) * plan.heads, device, merge_settings,
-        result, partials, merges, MergeConfig(plan.heads, layout.head_dim),
-    )  # fmt: skip
+
+        counts, most_rows = work.counts, work.division.group_sizes[-1]
+        partials = PartialArgs(
+            lse.new_empty((counts.partials, plan.heads, layout.value_dim)),
+            lse.new_empty((counts.partials, plan.heads)),
+        )
+        fixed_splits = 0 if plan.kernel == "unified" else work.division.split_kv
+        shares: Iterable[tuple[int, tuple[object, ...]]]
+        if fixed_splits:
+            shares = [(counts.items, (work.rows, most_rows, fixed_splits))]
+        else:
+            shares = ((len(items), (items,)) for items in in_chunks(work, pause))
+        for items, share in shares:
+            launch(
+                kernel, items * layout.kv_heads, device, settings, *inputs, result, partials,
+                *share, work.tables, work.tables.shape[1], spec.batch.window, body, layout, config,
+            )  # fmt: skip
+        # A plan for any lengths may have many more merges than a batch needs, so programs loop.
+        programs = min(counts.merges * most_rows * plan.heads, 8 * device.compute_units)
+        warps = max(2, config.padded_value_dim // 64)
+        launch(
+            merge_kernel, programs, device, LaunchSettings(num_warps=warps),
+            result, partials, work.device_counts, work.merges, most_rows, len(q), fixed_splits,
+            MergeConfig(plan.heads, layout.value_dim, config.padded_value_dim),
+        )  # fmt: skip
 
 
 def write(
@@ -172,11 +188,12 @@ def write(
     v_descale: Scalar,
 ) -> None:
     layout = cache.layout
-    vectors, config = len(keys) * layout.kv_heads, WriteConfig(*_strides(cache))
-    stand_in = slots.view(torch.float32)
+    config = WriteConfig(*_cache_config(cache), row_stride(keys), row_stride(values))
+    vectors, stand_in = len(keys) * layout.kv_heads, cache.keys.view(torch.float32)
     launch(
         write_kernel, triton.cdiv(vectors, config.tile), device, LaunchSettings(num_warps=2),
-        keys, values, slots, vectors, _cache_args(cache, as_bytes=bool(layout.fp8)),
+        keys, values, slots, vectors, cache.num_slots,
+        _cache_args(cache, as_bytes=bool(layout.fp8)),
         Factor.of(k_descale, stand_in), Factor.of(v_descale, stand_in), layout, config,
     )  # fmt: skip
 
@@ -188,10 +205,11 @@ def _cache_args(cache: KVCache, *, as_bytes: bool) -> CacheArgs:
     )
 
 
-def _strides(cache: KVCache) -> tuple[int, int, int, int]:
+def _cache_config(cache: KVCache) -> tuple[int, int, int, int, int, int]:
     parts = (cache.keys, cache.values, cache.key_scales, cache.value_scales)
     keys, values, key_scales, value_scales = (0 if p is None else p.stride(0) for p in parts)
-    return keys, values, key_scales, value_scales
+    dim, value_dim = map(triton.next_power_of_2, (cache.layout.head_dim, cache.layout.value_dim))
+    return keys, values, key_scales, value_scales, dim, value_dim
 
 
 def _operand(cache: KVCache, device: Device) -> tl.dtype:

@@ -27,7 +27,11 @@ def in_gluon(entry: Any) -> Any:
     """The same entry point, compiled as Gluon. It may compute only with scalars itself."""
     from triton.experimental import gluon
 
-    return gluon.jit(entry.fn, do_not_specialize=entry.do_not_specialize)
+    return gluon.jit(
+        entry.fn,
+        do_not_specialize=entry.do_not_specialize,
+        do_not_specialize_on_alignment=entry.do_not_specialize_on_alignment,
+    )
 
 
 def index_map(function: Callable[..., Any]) -> Any:

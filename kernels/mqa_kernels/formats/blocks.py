@@ -7,6 +7,8 @@ import torch
 from mqa_kernels.checks import check_int, check_tensor
 from mqa_kernels.errors import InvalidArgument
 
+MAX_BLOCK_SIZE = 8192
+
 
 def check_part(
     name: str, part: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, alignment: int

@@ -12,6 +12,7 @@ from typing import Literal, TypeAlias, TypeVar
 import torch
 
 from mqa_kernels.checks import check_choice, check_int
+from mqa_kernels.formats.blocks import MAX_BLOCK_SIZE
 from mqa_kernels.formats.floats import E2M1, E4M3FN, E4M3FNUZ, MX_GROUP, SmallFloat, decode_e8m0
 
 IndexFormat: TypeAlias = Literal["fp8_e4m3fn", "fp8_e4m3fnuz", "mxfp4"]
@@ -36,12 +37,18 @@ class IndexLayout:
     def __post_init__(self) -> None:
         check_choice("format", self.format, ELEMENTS)
         check_int("head_dim", self.head_dim, 32, 128, multiple_of=MX_GROUP if self.fp4 else 16)
-        check_int("block_size", self.block_size, 1, 256)
+        check_int("block_size", self.block_size, 1, MAX_BLOCK_SIZE)
         if self.shuffled and self.fp4:
             check_choice("block_size of a shuffled mxfp4 cache", self.block_size, [64])
             check_choice("head_dim of a shuffled mxfp4 cache", self.head_dim, [128])
         elif self.shuffled:
-            check_int("block_size of a shuffled cache", self.block_size, 16, 256, multiple_of=16)
+            check_int(
+                "block_size of a shuffled cache",
+                self.block_size,
+                16,
+                MAX_BLOCK_SIZE,
+                multiple_of=16,
+            )
 
     @property
     def element(self) -> SmallFloat:

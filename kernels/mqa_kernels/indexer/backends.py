@@ -7,9 +7,9 @@ import torch
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.indexer import torch_backend
 from mqa_kernels.indexer.cache import IndexCache
-from mqa_kernels.indexer.plan import LogitsPlan
-from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan
+from mqa_kernels.indexer.segments import Ranges, Selection
 from mqa_kernels.planning.chunks import Pause
+from mqa_kernels.planning.plan import Work
 
 
 class IndexerBackend(Protocol):
@@ -19,11 +19,14 @@ class IndexerBackend(Protocol):
         q_scales: torch.Tensor | None,
         weights: torch.Tensor,
         cache: IndexCache,
-        plan: LogitsPlan,
+        work: Work,
         pause: Pause | None,
         out: torch.Tensor,
     ) -> None:
-        """Stores the logits inside each row's range, and nothing else. Pauses between runs."""
+        """Stores the logits inside each row's range, and nothing else. Pauses between chunks."""
+
+    def mask(self, work: Work, out: torch.Tensor) -> None:
+        """Stores -inf outside each row's range."""
 
     def write(
         self,
@@ -35,9 +38,22 @@ class IndexerBackend(Protocol):
         pow2: bool,
         floor: float,
     ) -> None:
-        """Quantises keys into their slots, or into the first slots if there are none."""
+        """Quantises keys into their slots, or into the first slots if there are none.
 
-    def top_k(self, logits: torch.Tensor, plan: TopKPlan, result: Selection) -> None:
+        A key whose slot is outside the cache is skipped.
+        """
+
+    def gather(
+        self,
+        cache: IndexCache,
+        tables: torch.Tensor,
+        offsets: torch.Tensor,
+        keys: torch.Tensor,
+        scales: torch.Tensor,
+    ) -> None:
+        """Copies sequence b's keys, as bytes, and their scales to the rows from `offsets[b]`."""
+
+    def top_k(self, logits: torch.Tensor, ranges: Ranges, result: Selection) -> None:
         """Fills `result`."""
 
 

@@ -1,5 +1,7 @@
 """MQA logits: how much each cached key matters to each query row."""
 
+from typing import Any
+
 import torch
 
 from mqa_kernels.checks import (
@@ -17,7 +19,9 @@ from mqa_kernels.indexer import backends
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.write import quantize_queries
+from mqa_kernels.operators import operator
 from mqa_kernels.planning.chunks import Pause
+from mqa_kernels.planning.plan import Plan, Work
 
 
 def check_index_queries(
@@ -43,6 +47,18 @@ def check_index_queries(
         check_tensor("q_scales", q_scales, shape, [layout.scale_dtype])
 
 
+def check_index_call(
+    q: torch.Tensor,
+    q_scales: torch.Tensor | None,
+    weights: torch.Tensor,
+    cache: IndexCache,
+    plan: Plan[Any],
+) -> None:
+    check_index_queries(q, q_scales, weights, plan.layout, plan.num_rows, plan.heads)
+    tensors = {"q": q, "q_scales": q_scales, "weights": weights, "cache": cache.values}
+    check_same_device(plan.device.torch_device, **tensors)
+
+
 def mqa_logits(
     q: torch.Tensor,
     weights: torch.Tensor,
@@ -66,35 +82,73 @@ def mqa_logits(
             float32 `[rows, heads]`, by which the weights are multiplied.
         out: where to put the result. Its rows may lie any distance apart.
         clean: set the columns outside a row's range to -inf. Otherwise they are left alone.
-        between_runs: launch a long call in runs, and call this before each but the first.
+        between_runs: launch a long call in chunks, and call this before each but the first.
     """
     check_planned_for(cache, plan)
-    check_index_queries(q, q_scales, weights, plan.layout, len(plan.rows), plan.heads)
-    check_same_device(
-        plan.device.torch_device,
-        q=q,
-        q_scales=q_scales,
-        weights=weights,
-        cache=cache.values,
-        out=out,
-    )
-    shape = (len(plan.rows), plan.width)
     if out is None:
-        out = q.new_empty(shape, dtype=torch.float32)
-    check_tensor("out", out, shape, [torch.float32])
+        out = q.new_empty((plan.num_rows, plan.width), dtype=torch.float32)
+    if between_runs is None:
+        _mqa_logits(out, q, q_scales, weights, cache.values, cache.scales, *plan.operands, clean)
+    else:
+        logits_into(out, q, q_scales, weights, cache, plan, clean, between_runs)
+    return out
+
+
+@operator("out")
+def _mqa_logits(
+    out: torch.Tensor,
+    q: torch.Tensor,
+    q_scales: torch.Tensor | None,
+    weights: torch.Tensor,
+    values: torch.Tensor,
+    scales: torch.Tensor,
+    plan_name: str,
+    buffer: torch.Tensor,
+    layer_tables: torch.Tensor | None,
+    clean: bool,
+) -> None:
+    plan = LogitsPlan.named(plan_name, buffer, layer_tables)
+    logits_into(out, q, q_scales, weights, IndexCache(plan.layout, values, scales), plan, clean)
+
+
+def logits_into(
+    out: torch.Tensor,
+    q: torch.Tensor,
+    q_scales: torch.Tensor | None,
+    weights: torch.Tensor,
+    cache: IndexCache,
+    plan: LogitsPlan,
+    clean: bool,
+    pause: Pause | None = None,
+) -> None:
+    check_index_call(q, q_scales, weights, cache, plan)
+    check_same_device(q.device, out=out)
+    check_tensor("out", out, (plan.num_rows, plan.width), [torch.float32])
     if not out[:1].is_contiguous():
         raise InvalidArgument(f"out has strides {out.stride()}; each row must be contiguous")
+    (work,) = plan.work()
+    if clean:
+        backends.load(plan.backend).mask(work, out)
+    score(out, q, q_scales, weights, cache, work, pause)
 
+
+def score(
+    out: torch.Tensor,
+    q: torch.Tensor,
+    q_scales: torch.Tensor | None,
+    weights: torch.Tensor,
+    cache: IndexCache,
+    work: Work,
+    pause: Pause | None,
+) -> None:
+    """Takes checked arguments, and leaves the columns outside a row's range alone."""
     if q_scales is not None:
         q_scales = _aligned(q_scales)
     if q.dtype in FLOAT_DTYPES:
-        q, q_scales = quantize_queries(q, cache.layout, backend=plan.backend)
-    if clean:
-        out.fill_(-torch.inf)
-    backends.load(plan.backend).logits(
-        q.contiguous(), q_scales, _aligned(weights), cache, plan, between_runs, out
+        q, q_scales = quantize_queries(q, cache.layout, backend=work.backend)
+    backends.load(work.backend).logits(
+        q.contiguous(), q_scales, _aligned(weights), cache, work, pause, out
     )
-    return out
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

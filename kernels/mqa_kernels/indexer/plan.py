@@ -1,86 +1,51 @@
-"""The host's share of the logits: checking a batch and dividing it, once for all layers."""
+"""Planning the logits, once for all layers."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property
-
-import numpy as np
+from typing import Self
 
 from mqa_kernels.backends import choose_backend
-from mqa_kernels.checks import Indices, check_int
+from mqa_kernels.checks import check_int
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.settings import IndexerSettings, indexer_settings
-from mqa_kernels.planning.buffers import Buffers, bucket, padded_lines, padded_tables
-from mqa_kernels.planning.chunks import LOGITS_CHUNK_FLOPS, cut_chunks
+from mqa_kernels.planning import chunks
+from mqa_kernels.planning.batch import Batch, BatchShape, bucket
+from mqa_kernels.planning.device_rows import DeviceRows
+from mqa_kernels.planning.plan import Plan, Spec
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
-from mqa_kernels.planning.schedule import Groups, Schedule, check_split
+from mqa_kernels.planning.schedule import Division, Schedule, check_split
 
 MAX_HEADS = 128
 
 
-@dataclass(frozen=True)
-class LogitsPlan(Buffers):
-    rows: Rows
-    heads: int
-    width: int
+@dataclass(frozen=True, kw_only=True)
+class LogitsSpec(Spec):
     layout: IndexLayout
-    num_blocks: int
-    device: Device
-    backend: Backend
+    width: int
+    width_follows_rows: bool
+    """It then grows with each step. One that the caller chose is steady already."""
     settings: IndexerSettings
-    wide: bool
-    """Whether enough rows share their keys for `settings.wide` to serve."""
-    schedule: Schedule
-    split_kv: int
-    """The value asked for, the legacy formula's, or the most pieces that balancing gave a row."""
-    items: Indices
-    """One line to a program: first row, row count, sequence, first tile, stop tile."""
-    backend_is_default: bool = False
+    backend_is_default: bool
     """The caller named none, so Triton's kernel may stand in for one that does not build."""
 
     @property
-    def arrays(self) -> list[Indices]:
-        bounds = np.stack([self.rows.starts, self.rows.ends], axis=1)
-        return [self.rows.block_tables, self.items, bounds]
-
-    @property
-    def signature(self) -> Hashable:
-        return *(array.shape for array in self.arrays), self.width, self.wide
-
-    @property
-    def graph_bytes(self) -> int:
-        return 4 * sum(array.size for array in self.arrays)
-
-    @property
-    def is_chunked(self) -> bool:
-        return bool(self.cuts)
-
-    def padded(self) -> "LogitsPlan":
-        # The default width grows with each step. One that the caller chose is steady already.
-        return replace(
-            self,
-            rows=replace(self.rows, block_tables=padded_tables(self.rows.block_tables)),
-            items=padded_lines(self.items, [[0, 1, 0, 0, 0]]),
-            width=bucket(self.width) if self.width == self.rows.longest else self.width,
-        )
-
-    @property
     def pair_flops(self) -> int:
-        """The work of one row on one key."""
         return 2 * self.heads * self.layout.head_dim
 
-    @cached_property
-    def cuts(self) -> tuple[int, ...]:
-        """The items at which a call that pauses starts a new run."""
-        if len(self.rows) * self.width * self.pair_flops <= LOGITS_CHUNK_FLOPS:
-            return ()
-        tiling = self.settings.wide if self.wide else self.settings.narrow
-        _, row_count, _, first_tile, stop_tile = self.items.T
-        pairs = row_count * (stop_tile - first_tile) * tiling.tile
-        wave = self.device.compute_units * tiling.programs_per_unit
-        return cut_chunks(pairs * self.pair_flops, wave, LOGITS_CHUNK_FLOPS)
+    @property
+    def chunk_flops(self) -> int:
+        return chunks.LOGITS_CHUNK_FLOPS
+
+    def padded(self) -> Self:
+        width = bucket(self.width) if self.width_follows_rows else self.width
+        return replace(super().padded(), width=width)
+
+
+class LogitsPlan(Plan[LogitsSpec]):
+    @property
+    def width(self) -> int:
+        return self.spec.width
 
 
 def legacy_split_kv(
@@ -95,7 +60,7 @@ def legacy_split_kv(
 
 def plan_logits(
     cache: IndexCache,
-    rows: Rows,
+    rows: Rows | DeviceRows,
     *,
     heads: int,
     width: int | None = None,
@@ -107,77 +72,71 @@ def plan_logits(
 ) -> LogitsPlan:
     """Checks `rows` against `cache` and divides the work. The plan serves any cache like it.
 
+    With `DeviceRows` it never waits for the device: see `update` and `check` on the plan.
+
     Args:
         heads: query heads in a row.
-        width: columns of the result. The default is the longest row's end.
-        split_kv: cut every row into this many pieces. Refused with the balanced schedule.
-        schedule: "balanced" cuts long rows more than short ones. "legacy", the default, cuts
-            every row alike: into `split_kv` pieces, or as `legacy_split_kv` says.
+        width: columns of the result. The default is the longest row's end, or for `DeviceRows`
+            all the keys that the tables can hold.
+        split_kv: split every row so many ways. Refused with the balanced schedule.
+        schedule: "balanced" splits long rows more than short ones. "legacy", the default, splits
+            every row alike: by `split_kv`, or as `legacy_split_kv` says.
         device, settings: replace those of the cache's device, to compile for or tune another.
     """
-    check_split(split_kv, schedule)
-    device = device or cache.device
-    backend_is_default = backend is None
-    backend = choose_backend(device, cache.layout, backend)
-    settings = settings or indexer_settings(device, cache.layout, backend, heads)
-    rows = rows.checked(cache.layout.block_size, cache.num_blocks)
-    width = check_int("width", rows.longest if width is None else width, rows.longest, MAX_CONTEXT)
-    return plan_checked_rows(
-        cache,
-        rows,
-        heads,
-        width,
-        split_kv,
-        schedule or "legacy",
-        backend,
-        device,
-        settings,
-        backend_is_default=backend_is_default,
-    )
+    spec = logits_spec(cache, rows, heads, width, split_kv, schedule, backend, device, settings)
+    return LogitsPlan.of(spec, rows)
 
 
-def plan_checked_rows(
+def logits_spec(
     cache: IndexCache,
-    rows: Rows,
+    rows: Rows | DeviceRows,
     heads: int,
-    width: int,
+    width: int | None,
     split_kv: int | None,
-    schedule: Schedule,
-    backend: Backend,
-    device: Device,
-    settings: IndexerSettings,
-    *,
-    backend_is_default: bool = False,
-) -> LogitsPlan:
-    check_int("the number of query heads", heads, 1, MAX_HEADS)
-    runs = Groups.of(rows, 4).row_count
-    wide = 2 * int(runs[runs > 2].sum()) > len(rows)
-    tiling = settings.wide if wide else settings.narrow
-    groups = Groups.of(rows, tiling.max_rows(heads)).in_tiles(tiling.tile)
-    groups = groups.select(groups.tile_count > 0)
-    if schedule == "balanced":
-        programs = device.compute_units * tiling.programs_per_unit
-        splits = groups.balanced_splits(programs, tiling.overhead_tiles)
-        split_kv = int(splits.max(initial=1))
-    else:
-        split_kv = split_kv or legacy_split_kv(device, len(rows), shuffled=cache.layout.shuffled)
-        splits = groups.fixed_splits(split_kv)
-    pieces = groups.cut(splits)
-    by_group = np.stack([groups.first_row, groups.row_count, groups.sequence], axis=1)
-    items = np.column_stack([by_group[pieces.group], pieces.first_tile, pieces.stop_tile])
+    schedule: Schedule | None,
+    backend: Backend | None = None,
+    device: Device | None = None,
+    settings: IndexerSettings | None = None,
+) -> LogitsSpec:
+    check_split(split_kv, schedule)
+    heads = check_int("the number of query heads", heads, 1, MAX_HEADS)
+    layout, device = cache.layout, device or cache.device
+    chosen = choose_backend(device, layout, backend)
+    settings = settings or indexer_settings(device, layout, chosen, heads)
+    longest = rows.longest if isinstance(rows, Rows) else None
+    if width is not None:
+        width = check_int("width", width, longest or 0, MAX_CONTEXT)
+    shape = BatchShape.of(rows, layout.block_size, width)
+    if schedule != "balanced":
+        split_kv = split_kv or legacy_split_kv(device, len(rows), shuffled=layout.shuffled)
 
-    return LogitsPlan(
-        rows=rows,
+    tiling = settings.wide if shape.is_prefill else settings.narrow
+    division = Division(
+        rows=range(shape.rows),
+        group_rows=tiling.max_rows(heads),
+        group_sizes=range(1, tiling.max_rows(heads) + 1),
+        max_groups=shape.rows,
+        tile=tiling.tile,
+        max_tiles=-(-shape.max_keys // tiling.tile),
+        split_kv=int(split_kv or 0),
+        wave=device.compute_units * tiling.programs_per_unit,
+        overhead_tiles=tiling.overhead_tiles,
+    )
+    return LogitsSpec(
+        batch=Batch(
+            device=device,
+            backend=chosen,
+            shape=shape,
+            block_size=layout.block_size,
+            num_blocks=cache.num_blocks,
+            divisions=(division,),
+        ),
+        layout=layout,
         heads=heads,
-        width=width,
-        layout=cache.layout,
-        num_blocks=cache.num_blocks,
-        device=device,
-        backend=backend,
+        split_kv=division.split_kv,
+        counts=(division.capacity,),
+        width=next(size for size in (width, longest, shape.max_keys) if size is not None),
+        width_follows_rows=width is None and longest is not None,
         settings=settings,
-        wide=wide,
-        schedule=schedule,
-        split_kv=int(split_kv),
-        items=items,
-        backend_is_default=backend_is_default,
+        backend_is_default=backend is None,
     )

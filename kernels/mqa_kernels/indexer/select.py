@@ -1,100 +1,61 @@
 """The indexer's whole job: score a batch and keep each row's best keys, in bounded memory."""
 
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Self
 
 import torch
 
-from mqa_kernels.backends import choose_backend
-from mqa_kernels.checks import check_int
+from mqa_kernels.checks import check_int, check_planned_for
 from mqa_kernels.device import Backend, Device
-from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer import backends
 from mqa_kernels.indexer.cache import IndexCache
-from mqa_kernels.indexer.logits import check_index_queries, mqa_logits
-from mqa_kernels.indexer.plan import LogitsPlan, plan_checked_rows
+from mqa_kernels.indexer.logits import check_index_call, score
+from mqa_kernels.indexer.plan import LogitsSpec, logits_spec
+from mqa_kernels.indexer.segments import Ranges, Segments, Selection, empty_selection
 from mqa_kernels.indexer.settings import IndexerSettings, indexer_settings
-from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan, empty_selection, plan_top_k
-from mqa_kernels.planning.buffers import bucket, padded_lines
+from mqa_kernels.operators import operator
+from mqa_kernels.planning.chunks import Pause
+from mqa_kernels.planning.device_rows import DeviceRows
+from mqa_kernels.planning.plan import Plan
 from mqa_kernels.planning.rows import Rows
 from mqa_kernels.planning.schedule import Schedule, check_split
+from mqa_kernels.recording import stop_recording
 
 DEFAULT_SCRATCH_BYTES = 256 << 20
 
 
-class RowGroup(NamedTuple):
-    """Rows whose logits exist at the same time."""
+@dataclass(frozen=True, kw_only=True)
+class SelectSpec(LogitsSpec):
+    """Each division is a chunk of the rows, whose logits exist at the same time."""
 
-    rows: slice
-    logits: LogitsPlan
-    top_k: TopKPlan
-
-    def padded(self) -> "RowGroup":
-        logits = replace(self.logits.padded(), width=bucket(self.logits.width))
-        rounds = self.top_k.rounds
-        if len(rounds) == 2:
-            rounds = (padded_lines(rounds[0], [[0, 0, 0, 0]]), rounds[1])
-        return RowGroup(self.rows, logits, replace(self.top_k, rows=logits.rows, rounds=rounds))
-
-
-@dataclass(frozen=True)
-class SelectPlan:
-    num_rows: int
-    heads: int
-    k: int
-    layout: IndexLayout
-    device: Device
-    backend: Backend
-    schedule: Schedule
-    groups: tuple[RowGroup, ...]
-
-    @property
-    def split_kv(self) -> int:
-        return max(group.logits.split_kv for group in self.groups)
+    segments: tuple[Segments, ...]
 
     @property
     def scratch_bytes(self) -> int:
-        """Device memory that a call takes for logits and candidates."""
-        return max(_scratch_bytes(group.top_k) for group in self.groups)
+        return 4 * len(self.batch.divisions[0].rows) * self.width + self.segments[0].scratch_bytes
 
-    @property
-    def signature(self) -> Hashable:
-        return tuple(
-            (logits.signature, top_k.is_short, *map(len, top_k.rounds))
-            for _, logits, top_k in self.groups
-        )
+    def padded(self) -> Self:
+        return super().padded()._with_segments()
 
+    def _with_segments(self, k: int | None = None) -> Self:
+        shared = self.width, k or self.segments[0].k, self.batch.device, self.settings.top_k
+        segments = (Segments.of(len(division.rows), *shared) for division in self.batch.divisions)
+        return replace(self, segments=tuple(segments))
+
+
+class SelectPlan(Plan[SelectSpec]):
     @property
-    def graph_bytes(self) -> int:
-        return self.scratch_bytes + 2 * sum(group.logits.graph_bytes for group in self.groups)
+    def k(self) -> int:
+        return self.spec.segments[0].k
 
     @property
     def is_chunked(self) -> bool:
-        return len(self.groups) > 1
-
-    def padded(self) -> "SelectPlan":
-        return replace(self, groups=tuple(group.padded() for group in self.groups))
-
-    def upload(self) -> None:
-        for group in self.groups:
-            group.logits.upload()
-            group.top_k.upload()
-
-    def update(self, other: "SelectPlan") -> None:
-        for group, new in zip(self.groups, other.groups, strict=True):
-            group.logits.update(new.logits)
-            group.top_k.update(new.top_k)
-
-    def shifted(self, first_block: torch.Tensor) -> "SelectPlan":
-        """The slots that top-k returns stay those of one layer."""
-        groups = (group._replace(logits=group.logits.shifted(first_block)) for group in self.groups)
-        return replace(self, groups=tuple(groups))
+        return len(self.spec.segments) > 1
 
 
 def plan_select(
     cache: IndexCache,
-    rows: Rows,
+    rows: Rows | DeviceRows,
     *,
     heads: int,
     k: int,
@@ -105,40 +66,30 @@ def plan_select(
     device: Device | None = None,
     settings: IndexerSettings | None = None,
 ) -> SelectPlan:
-    """Like `plan_logits`, but balanced by default, and in row groups that fit `scratch_bytes`."""
+    """Like `plan_logits`, but balanced by default, and in chunks of rows within `scratch_bytes`."""
     check_split(split_kv, schedule)
     schedule = schedule or ("legacy" if split_kv else "balanced")
-    device = device or cache.device
-    backend_is_default = backend is None
-    backend = choose_backend(device, cache.layout, backend)
-    settings = settings or indexer_settings(device, cache.layout, backend, heads)
-    block_size = cache.layout.block_size
-    rows = rows.checked(block_size, cache.num_blocks)
-
-    row_bytes = least_scratch_bytes(rows, k, device, settings)
+    whole = logits_spec(cache, rows, heads, None, split_kv, schedule, backend, device, settings)
+    (division,), count = whole.batch.divisions, len(rows)
+    row_bytes = least_scratch_bytes(whole.width, k, whole.batch.device, whole.settings)
     check_int("scratch_bytes", scratch_bytes, row_bytes, 2**63)
-    size = _even_share(len(rows), scratch_bytes // max(1, row_bytes))
-    groups = []
-    for first in range(0, max(1, len(rows)), size):
-        span = slice(first, first + size)
-        part = rows if size >= len(rows) else rows[span].checked(block_size, cache.num_blocks)
-        logits = plan_checked_rows(
-            cache, part, heads, _padded(part.longest), split_kv, schedule, backend, device,
-            settings, backend_is_default=backend_is_default,
-        )  # fmt: skip
-        groups.append(
-            RowGroup(span, logits, plan_top_k(part, k, block_size, device, backend, settings.top_k))
-        )
-    return SelectPlan(len(rows), heads, k, cache.layout, device, backend, schedule, tuple(groups))
+    size = _even_share(count, scratch_bytes // row_bytes)
+    spans = (range(first, min(first + size, count)) for first in range(0, max(1, count), size))
+    divisions = tuple(replace(division, rows=span, max_groups=len(span)) for span in spans)
+    changed = {
+        "batch": replace(whole.batch, divisions=divisions),
+        "counts": tuple(division.capacity for division in divisions),
+        "width": _aligned(whole.width),
+    }
+    return SelectPlan.of(SelectSpec(**vars(whole) | changed, segments=())._with_segments(k), rows)
 
 
 def least_scratch_bytes(
-    rows: Rows, k: int, device: Device, settings: IndexerSettings | None = None
+    width: int, k: int, device: Device, settings: IndexerSettings | None = None
 ) -> int:
-    """What the longest row needs, alone."""
-    longest = Rows.contiguous([0], [rows.longest], rows.longest)
-    top_k = (settings or indexer_settings(device)).top_k
-    return _scratch_bytes(plan_top_k(longest, k, 1, device, device.backend(), top_k))
+    """What one row of so many keys needs."""
+    width, top_k = _aligned(width), (settings or indexer_settings(device)).top_k
+    return 4 * width + Segments.of(1, width, k, device, top_k).scratch_bytes
 
 
 def select(
@@ -149,44 +100,81 @@ def select(
     *,
     q_scales: torch.Tensor | None = None,
     return_slots: bool = False,
-    between_groups: Callable[[], None] | None = None,
+    between_groups: Pause | None = None,
 ) -> Selection:
     """`top_k` of `mqa_logits`. A row's result is the same alone as in any batch, under any plan.
 
-    `between_groups` is called before each row group but the first.
+    `between_groups` is called before each chunk of rows but the first.
     """
-    check_index_queries(q, q_scales, weights, plan.layout, plan.num_rows, plan.heads)
-    if return_slots:
-        check_int("the number of slots in the cache", cache.num_slots, 0, 2**31)
-    counters = [group.top_k.programs for group in plan.groups]
-    result = empty_selection(plan.num_rows, plan.k, sum(counters), plan.device, slots=return_slots)
-    for (rows, logits_plan, top_k_plan), nan_counts in zip(
-        plan.groups, result.nan_counts.split(counters), strict=True
-    ):
-        if rows.start and between_groups:
-            between_groups()
-        scales = None if q_scales is None else q_scales[rows]
-        logits = mqa_logits(
-            q[rows], weights[rows], cache, logits_plan, q_scales=scales, clean=False
-        )
-        slots = None if result.slots is None else result.slots[rows]
-        part = Selection(result.indices[rows], result.scores[rows], slots, nan_counts)
-        backends.load(plan.backend).top_k(logits, top_k_plan, part)
-        del logits  # Before the next group's are allocated.
+    check_planned_for(cache, plan)
+    counters = sum([segments.programs for segments in plan.spec.segments])
+    result = empty_selection(plan.num_rows, plan.k, counters, plan.device, slots=return_slots)
+    if between_groups is None:
+        _select(*result, q, q_scales, weights, cache.values, cache.scales, *plan.operands)
+    else:
+        _select_into(result, q, q_scales, weights, cache, plan, between_groups)
     return result
 
 
-def _padded(width: int) -> int:
+@operator("indices", "scores", "slots", "nan_counts")
+def _select(
+    indices: torch.Tensor,
+    scores: torch.Tensor,
+    slots: torch.Tensor | None,
+    nan_counts: torch.Tensor,
+    q: torch.Tensor,
+    q_scales: torch.Tensor | None,
+    weights: torch.Tensor,
+    values: torch.Tensor,
+    scales: torch.Tensor,
+    plan_name: str,
+    buffer: torch.Tensor,
+    layer_tables: torch.Tensor | None,
+) -> None:
+    plan = SelectPlan.named(plan_name, buffer, layer_tables)
+    result, cache = (
+        Selection(indices, scores, slots, nan_counts),
+        IndexCache(plan.layout, values, scales),
+    )
+    _select_into(result, q, q_scales, weights, cache, plan, None)
+
+
+def _select_into(
+    result: Selection,
+    q: torch.Tensor,
+    q_scales: torch.Tensor | None,
+    weights: torch.Tensor,
+    cache: IndexCache,
+    plan: SelectPlan,
+    pause: Pause | None,
+) -> None:
+    check_index_call(q, q_scales, weights, cache, plan)
+    if result.slots is not None:
+        check_int("the number of slots in the cache", cache.num_slots, 0, 2**31)
+    spec, own_tables = plan.spec, plan.spec.batch.arrays(plan.buffer).tables
+    scratch = q.new_empty((len(spec.batch.divisions[0].rows), spec.width), dtype=torch.float32)
+    counters = result.nan_counts.split([segments.programs for segments in spec.segments])
+    for work, segments, nan_counts in zip(plan.work(), spec.segments, counters, strict=True):
+        rows = slice(work.division.rows.start, work.division.rows.stop)
+        if rows.start:
+            stop_recording()
+            if pause:
+                pause()
+        logits, scales = scratch[: len(work.rows)], None if q_scales is None else q_scales[rows]
+        score(logits, q[rows], scales, weights[rows], cache, work, None)
+        slots = None if result.slots is None else result.slots[rows]
+        part = Selection(result.indices[rows], result.scores[rows], slots, nan_counts)
+        ranges = Ranges(segments, work.rows, own_tables, cache.layout.block_size)
+        backends.load(plan.backend).top_k(logits, ranges, part)
+
+
+def _aligned(width: int) -> int:
     return -(-width // 32) * 32
 
 
-def _scratch_bytes(plan: TopKPlan) -> int:
-    return 4 * len(plan.rows) * _padded(plan.rows.longest) + plan.scratch_bytes
-
-
 def _even_share(rows: int, most: int) -> int:
-    """The size of the fewest equal groups, a multiple of the four rows that can share keys."""
+    """The size of the fewest equal chunks, a multiple of the four rows that can share keys."""
     if most < 4:
         return max(1, most)
-    groups = max(1, -(-rows // (most // 4 * 4)))
-    return max(1, -(-rows // (4 * groups))) * 4
+    chunks = max(1, -(-rows // (most // 4 * 4)))
+    return max(1, -(-rows // (4 * chunks))) * 4

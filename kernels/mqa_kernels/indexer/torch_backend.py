@@ -3,18 +3,21 @@
 import numpy as np
 import torch
 
+from mqa_kernels.checks import check_prefix_sums, host_indices
 from mqa_kernels.device import Device
 from mqa_kernels.formats.floats import E8M0_NAN, E8M0_ONE, MX_GROUP
 from mqa_kernels.formats.index_layout import dequantize
 from mqa_kernels.indexer.cache import IndexCache
-from mqa_kernels.indexer.plan import LogitsPlan
-from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan
-from mqa_kernels.planning.chunks import Pacer, Pause
-from mqa_kernels.planning.rows import MAX_CONTEXT
-from mqa_kernels.planning.schedule import Groups
+from mqa_kernels.indexer.segments import Ranges, Selection
+from mqa_kernels.planning.chunks import Pacer, Pause, row_groups
+from mqa_kernels.planning.columns import Row
+from mqa_kernels.planning.plan import Work
+from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
 
 _ROWS_AT_ONCE = 16
 _KEYS_AT_ONCE = 2048
+_GATHERED_AT_ONCE = 2**16
+"""A gather takes an int64 offset for every byte that it moves."""
 
 
 def logits(
@@ -22,16 +25,16 @@ def logits(
     q_scales: torch.Tensor | None,
     weights: torch.Tensor,
     cache: IndexCache,
-    plan: LogitsPlan,
+    work: Work,
     pause: Pause | None,
     out: torch.Tensor,
 ) -> None:
-    tables, _, bounds = plan.uploaded
+    tables, lines = work.tables, Row(*work.rows.T[..., None])
     layout, weights = cache.layout, weights.float()
     if q_scales is not None and not layout.fp4:
         weights = weights * q_scales
-    pacer = Pacer(pause, plan.pair_flops)
-    for rows, sequence, keys in Groups.of(plan.rows, _ROWS_AT_ONCE).spans():
+    pacer = Pacer(pause, work.spec.pair_flops)
+    for rows, sequence, keys in row_groups(work.host_rows(), _ROWS_AT_ONCE):
         queries = q[rows].double()
         if q_scales is not None and layout.fp4:
             queries = dequantize(layout.element, q[rows], q_scales[rows])
@@ -53,8 +56,13 @@ def logits(
                 _sum_heads((queries @ vectors.T).float().relu_() * weights[rows, :, None])
                 * scales.T
             )
-            visible = (columns >= bounds[rows, :1]) & (columns < bounds[rows, 1:])
-            out[rows, first:stop] = torch.where(visible, scores, out[rows, first:stop])
+            visible = (columns >= lines.start[rows]) & (columns < lines.end[rows])
+            row, key = visible.nonzero(as_tuple=True)
+            out[rows][row, columns[key] - lines.origin[rows][row, 0]] = scores[row, key]
+
+
+def mask(work: Work, out: torch.Tensor) -> None:
+    out.fill_(-torch.inf)
 
 
 def _sum_heads(terms: torch.Tensor) -> torch.Tensor:
@@ -97,33 +105,52 @@ def write(
     cache.scatter(slots, codes, scales)
 
 
-def top_k(logits: torch.Tensor, plan: TopKPlan, result: Selection) -> None:
-    columns = torch.arange(plan.rows.longest, device=logits.device)
-    tables, bounds = plan.device.upload(
-        plan.rows.block_tables, np.stack([plan.rows.starts, plan.rows.ends])
-    )
+def gather(
+    cache: IndexCache,
+    tables: torch.Tensor,
+    offsets: torch.Tensor,
+    keys: torch.Tensor,
+    scales: torch.Tensor,
+) -> None:
+    slots = gathered_slots(cache, tables, offsets, len(keys))
+    for first in range(0, len(slots), _GATHERED_AT_ONCE):
+        span = slice(first, min(first + _GATHERED_AT_ONCE, len(slots)))
+        keys[span], scales[span] = cache.gather(torch.from_numpy(slots[span]).to(keys.device))
+
+
+def gathered_slots(
+    cache: IndexCache, tables: torch.Tensor, offsets: torch.Tensor, room: int
+) -> np.ndarray:
+    starts, size = host_indices("cu_seq_lens", offsets), cache.layout.block_size
+    check_prefix_sums("cu_seq_lens", starts, room)
+    rows = Rows.decode(tables, np.diff(starts)).checked(size, cache.num_blocks)
+    return np.concatenate([starts[:0], *(rows.slots(row, size) for row in range(len(rows)))])
+
+
+def top_k(logits: torch.Tensor, ranges: Ranges, result: Selection) -> None:
+    segments, lines, tables, block_size = ranges.segments, Row(*ranges.rows.T), *ranges[2:]
+    columns = torch.arange(max(lines.end.tolist(), default=0), device=logits.device)
     result.nan_counts.zero_()
     for first in range(0, len(logits), _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)
         scores = logits[rows, : len(columns)]
-        visible = (columns >= bounds[0, rows, None]) & (columns < bounds[1, rows, None])
+        visible = (columns >= lines.start[rows, None]) & (columns < lines.end[rows, None])
         result.nan_counts[0] += (visible & scores.isnan()).sum()
         # One integer orders a key by score, then by the lower column. Adding 0 turns -0 into 0.
         bits = (scores + 0.0).view(torch.int32).long()
         ranks = (bits ^ (bits >> 31) & 0x7FFFFFFF) << 32 | (MAX_CONTEXT - columns)
         eligible = visible & ~scores.isnan()
-        best = ranks.masked_fill(~eligible, -(2**63)).topk(min(plan.k, len(columns))).indices
+        best = ranks.masked_fill(~eligible, -(2**63)).topk(min(segments.k, len(columns))).indices
         chosen = best.where(eligible.gather(1, best), MAX_CONTEXT).sort().values
         found, chosen = chosen < MAX_CONTEXT, chosen % MAX_CONTEXT
 
         outputs = [
             (result.indices, chosen, -1),
-            (result.scores, scores.gather(1, chosen), -torch.inf),
+            (result.scores, scores.gather(1, chosen), segments.padding),
         ]
         if result.slots is not None:
-            own_tables = tables[torch.from_numpy(plan.rows.sequences[rows]).to(tables.device)]
-            blocks = own_tables.gather(1, chosen // plan.block_size)
-            outputs.append((result.slots, blocks * plan.block_size + chosen % plan.block_size, -1))
+            blocks = tables[lines.sequence[rows]].gather(1, chosen // block_size)
+            outputs.append((result.slots, blocks * block_size + chosen % block_size, -1))
         for output, values, padding in outputs:
             output[rows] = padding
             output[rows, : chosen.shape[1]] = values.where(found, padding)

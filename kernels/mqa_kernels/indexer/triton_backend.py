@@ -1,6 +1,5 @@
 """Launches the indexer's kernels, Triton's or Gluon's. Arguments arrive checked and contiguous."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,18 +9,20 @@ import triton
 import triton.language as tl
 
 from mqa_kernels.backends import default_builds
+from mqa_kernels.checks import row_stride
 from mqa_kernels.device import Device
 from mqa_kernels.device_code.jit import in_gluon
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.indexer.cache import IndexCache
+from mqa_kernels.indexer.device_code.copies import gather_kernel, mask_kernel
 from mqa_kernels.indexer.device_code.logits import logits_kernel, score_group
 from mqa_kernels.indexer.device_code.top_k import top_k_kernel
 from mqa_kernels.indexer.device_code.write import write_kernel
-from mqa_kernels.indexer.plan import LogitsPlan
+from mqa_kernels.indexer.segments import MAX_CUT_ROWS, Ranges, Selection, empty_selection
 from mqa_kernels.indexer.settings import LogitsSettings, Path
-from mqa_kernels.indexer.top_k_plan import Selection, TopKPlan, empty_selection
 from mqa_kernels.launch import LaunchSettings, launch
 from mqa_kernels.planning.chunks import Pause, in_chunks
+from mqa_kernels.planning.plan import Work
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class WriteConfig:
     padded_dim: int
     pow2: bool
     floor: float
+    key_stride: int
     value_stride: int
     scale_stride: int
     tile: int = 4
@@ -64,6 +66,17 @@ class TopKConfig:
     warps: int
     lanes: int
     block_size: int
+    units: int
+    round_cost: int
+    max_cut_rows: int = MAX_CUT_ROWS
+
+
+@dataclass(frozen=True)
+class GatherConfig:
+    padded_bytes: int
+    value_stride: int
+    scale_stride: int
+    tile: int = 32
 
 
 def logits(
@@ -71,16 +84,16 @@ def logits(
     q_scales: torch.Tensor | None,
     weights: torch.Tensor,
     cache: IndexCache,
-    plan: LogitsPlan,
+    work: Work,
     pause: Pause | None,
     out: torch.Tensor,
 ) -> None:
-    layout, device = cache.layout, plan.device
+    layout, spec, device = cache.layout, work.spec, work.spec.batch.device
     query_element = FP8_BY_DTYPE.get(q.dtype, layout.element)
     path: Path
     if layout.fp4:
         path = "fp4" if device.has_scaled_dot else "fp4_float"
-        operand = torch.uint8 if device.has_scaled_dot or plan.backend == "gluon" else torch.int32
+        operand = torch.uint8 if device.has_scaled_dot or work.backend == "gluon" else torch.int32
     elif query_element == layout.element == device.native_fp8:
         path, operand = "fp8", q.dtype
     else:
@@ -88,16 +101,15 @@ def logits(
     values = cache.values.view(operand)
     scales = cache.scales
     padded_bytes = 64 if layout.fp4 else triton.next_power_of_2(layout.key_bytes)
-    if plan.backend == "gluon" and path == "fp8" and device.has_scaled_dot:
+    if work.backend == "gluon" and path == "fp8" and device.has_scaled_dot:
         padded_bytes = 128  # The scaled instructions take no less.
-    tables, items, bounds = plan.uploaded
 
     def score(settings: LogitsSettings, chosen: bool) -> None:
         """Only compiles the kernel, unless it is the one `chosen` for this batch."""
         config = LogitsConfig(
             path=path,
-            heads=plan.heads,
-            padded_heads=max(16, triton.next_power_of_2(plan.heads)),
+            heads=spec.heads,
+            padded_heads=max(16, triton.next_power_of_2(spec.heads)),
             column_bytes=operand.itemsize,
             width=layout.key_bytes // operand.itemsize,
             padded_width=padded_bytes // operand.itemsize,
@@ -107,25 +119,23 @@ def logits(
             value_stride=values.stride(0),
             scale_stride=scales.stride(0),
             tile=settings.tile,
-            max_rows=settings.max_rows(plan.heads),
-            rows_per_product=settings.rows_per_product(plan.heads),
+            max_rows=settings.max_rows(spec.heads),
+            rows_per_product=settings.rows_per_product(spec.heads),
             stages=settings.num_stages,
         )
         kernel, body, config, keys = _in_language(settings, device, config, values)
-        for run in (
-            in_chunks(items, plan.cuts, pause) if chosen and pause and plan.cuts else (items,)
-        ):
+        for items in in_chunks(work, pause) if chosen else [work.items[:0]]:
             launch(
-                kernel, len(run) if chosen else 0, device, settings,
+                kernel, len(items), device, settings,
                 out, out.stride(0), q.view(operand), q_scales, weights, keys, scales,
-                run, tables, tables.shape[1], bounds, body, layout, config,
+                items, work.tables, work.tables.shape[1], work.rows, body, layout, config,
             )  # fmt: skip
 
-    for wide, settings in enumerate((plan.settings.narrow, plan.settings.wide)):
-        chosen = wide == plan.wide
+    for wide, settings in enumerate((spec.settings.narrow, spec.settings.wide)):
+        chosen = wide == spec.batch.shape.is_prefill
         if path == "fp8_half" or (settings.body == "gluon_hopper" and not _is_aligned(values)):
             settings = settings.uncapped()
-        if settings.body == "gluon_hopper" and plan.backend_is_default:
+        if settings.body == "gluon_hopper" and spec.backend_is_default:
             if not default_builds(device, settings.body, partial(score, settings, chosen=False)):
                 settings = settings.uncapped()  # Triton's kernel gives the same bits.
             elif not chosen:
@@ -171,38 +181,63 @@ def write(
         padded_dim=128 if cache.layout.fp4 else triton.next_power_of_2(cache.layout.head_dim),
         pow2=pow2,
         floor=floor,
+        key_stride=row_stride(keys),
         value_stride=cache.values.stride(0),
         scale_stride=cache.scales.stride(0),
     )
     launch(
         write_kernel, triton.cdiv(len(keys), config.tile), device, LaunchSettings(num_warps=2),
-        keys, slots, len(keys), cache.values, cache.scales, cache.layout, config,
+        keys, slots, len(keys), cache.num_slots, cache.values, cache.scales, cache.layout, config,
     )  # fmt: skip
 
 
-def top_k(logits: torch.Tensor, plan: TopKPlan, result: Selection) -> None:
-    settings = plan.settings
-    tables, *rounds = plan.uploaded
-    shortlists = logits.new_empty((plan.programs, plan.piles), dtype=torch.int64)
-    chosen = settings.short if settings.short and plan.is_short else settings
+def mask(work: Work, out: torch.Tensor) -> None:
+    device, (rows, width) = work.spec.batch.device, out.shape
+    tile = 2**16 if device.arch == "cpu" else 4096  # The interpreter pays for each program.
+    launch(
+        mask_kernel, rows * triton.cdiv(width, tile), device, LaunchSettings(),
+        out, out.stride(0), width, work.rows, tile,
+    )  # fmt: skip
 
-    def run(round_: int, source: torch.Tensor, columns: torch.Tensor, out: Selection) -> None:
-        padding = -math.inf if out is result else math.nan
-        # Stand-ins take the place of unused tensors, so that one binary serves every call.
-        slots = out.indices if out.slots is None else out.slots
+
+def gather(
+    cache: IndexCache,
+    tables: torch.Tensor,
+    offsets: torch.Tensor,
+    keys: torch.Tensor,
+    scales: torch.Tensor,
+) -> None:
+    padded_bytes = triton.next_power_of_2(cache.layout.key_bytes)
+    config = GatherConfig(padded_bytes, cache.values.stride(0), cache.scales.stride(0))
+    launch(
+        gather_kernel, triton.cdiv(len(keys), config.tile), cache.device, LaunchSettings(),
+        keys, scales, len(keys), cache.values, cache.scales, cache.num_blocks,
+        tables, tables.stride(0), tables.shape[1], offsets, len(tables), cache.layout, config,
+    )  # fmt: skip
+
+
+def top_k(logits: torch.Tensor, ranges: Ranges, result: Selection) -> None:
+    segments, rows, tables, block_size = ranges
+    settings, device, is_cut = segments.settings, segments.device, segments.rounds == 2
+    shortlists = logits.new_empty((segments.programs, segments.piles), dtype=torch.int64)
+    chosen = settings.short if settings.short and segments.is_short else settings
+    # Stand-ins take the place of unused tensors, so that one binary serves every call.
+    kept = (
+        empty_selection(segments.programs, segments.k, 0, device, slots=False) if is_cut else result
+    )
+    slots = result.indices if result.slots is None else result.slots
+    rounds = [(logits, segments.programs), (kept.scores, len(rows))][: segments.rounds]
+    for number, (source, programs) in enumerate(rounds):
         for variant in filter(None, (settings, settings.short)):
-            config = TopKConfig(settings.block, variant.num_warps, settings.lanes, plan.block_size)
-            launch(
-                top_k_kernel, len(rounds[round_]) if variant is chosen else 0, plan.device, variant,
-                source, source.stride(0), columns, int(round_ == 0), rounds[round_],
-                shortlists, plan.piles, out.indices, out.scores, padding,
-                slots, int(out.slots is not None), result.nan_counts,
-                tables, tables.shape[1], plan.k, config,
+            config = TopKConfig(
+                settings.block, variant.num_warps, settings.lanes, block_size,
+                device.compute_units, settings.round_cost,
             )  # fmt: skip
-
-    if len(rounds) == 1:
-        run(0, logits, tables, result)
-    else:
-        kept = empty_selection(plan.programs, plan.k, 0, plan.device, slots=False)
-        run(0, logits, tables, kept)
-        run(1, kept.scores, kept.indices, result)
+            launch(
+                top_k_kernel, programs if variant is chosen else 0, device, variant,
+                source, source.stride(0), rows, len(rows), int(is_cut), number,
+                shortlists, segments.piles, kept.indices, kept.scores,
+                result.indices, result.indices.stride(0), result.scores, segments.padding,
+                slots, int(result.slots is not None), result.nan_counts,
+                tables, tables.shape[1], segments.k, config,
+            )  # fmt: skip

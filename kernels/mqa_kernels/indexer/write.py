@@ -1,7 +1,7 @@
 """Quantising the indexer's keys and queries."""
 
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import torch
 
@@ -11,12 +11,14 @@ from mqa_kernels.checks import (
     check_choice,
     check_same_device,
     check_tensor,
+    with_contiguous_rows,
 )
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer import backends
 from mqa_kernels.indexer.cache import IndexCache
-from mqa_kernels.planning.slots import Slots
+from mqa_kernels.operators import operator
+from mqa_kernels.planning.slots import DeviceSlots, Slots, check_slots, slots_tensor
 
 KeyScales: TypeAlias = Literal["pow2", "exact"]
 
@@ -37,7 +39,7 @@ def check_index_keys(layout: IndexLayout, keys: torch.Tensor, tokens: int) -> No
 def write_index_keys(
     cache: IndexCache,
     keys: torch.Tensor,
-    slots: Slots | IndexLike,
+    slots: Slots | DeviceSlots | IndexLike,
     *,
     key_scales: KeyScales = "pow2",
     backend: Backend | None = None,
@@ -48,14 +50,40 @@ def write_index_keys(
     two. FP4 has a "pow2" scale for each 32 elements. A key that holds a NaN or an infinity gets
     a NaN scale, and so scores NaN.
     """
+    layout, slots = cache.layout, slots_tensor(slots, cache)
+    kind = layout.format, layout.head_dim, layout.block_size, layout.shuffled
+    _write_index_keys(cache.values, cache.scales, *kind, keys, slots, key_scales, backend)
+
+
+@operator("values", "scales")
+def _write_index_keys(
+    values: torch.Tensor,
+    scales: torch.Tensor,
+    format: str,
+    head_dim: int,
+    block_size: int,
+    shuffled: bool,
+    keys: torch.Tensor,
+    slots: torch.Tensor,
+    key_scales: str,
+    backend: str | None,
+) -> None:
+    kind: Any = {"format": format, "head_dim": head_dim, "block_size": block_size}
+    cache = IndexCache(IndexLayout(**kind, shuffled=shuffled), values, scales)
     check_key_scales(cache.layout, key_scales)
     device = cache.device
-    slots = Slots.for_cache(slots, cache.num_slots, device)
+    chosen = device.backend(cast(Backend | None, backend))
+    check_slots(slots, cache.num_slots, device, chosen)
     check_index_keys(cache.layout, keys, len(slots))
     check_same_device(device.torch_device, keys=keys)
     floor = _FP4_FLOOR if cache.layout.fp4 else _KEY_FLOOR
-    backends.load(device.backend(backend)).write(
-        cache, keys.contiguous(), slots.uploaded[0], device, pow2=key_scales == "pow2", floor=floor
+    backends.load(chosen).write(
+        cache,
+        with_contiguous_rows(keys),
+        slots.contiguous(),
+        device,
+        pow2=key_scales == "pow2",
+        floor=floor,
     )
 
 

@@ -1,56 +1,65 @@
-"""Cutting a long launch into runs of its work items, between which other work can have the device.
+"""Cutting a long launch into chunks of work items, between which other work can have the device.
 
 Items are independent, so where the cuts fall never shows in a result.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
 
 from mqa_kernels.checks import Indices
+from mqa_kernels.planning.columns import Row
+
+if TYPE_CHECKING:
+    from mqa_kernels.planning.plan import Work
 
 Pause: TypeAlias = Callable[[], None]
 
-# A run is about 1 ms of an H100.
+# A chunk takes about 1 ms of an H100.
 ATTENTION_CHUNK_FLOPS = 400 * 10**9
 LOGITS_CHUNK_FLOPS = 1000 * 10**9
 TORCH_CHUNK_FLOPS = 250 * 10**6
 
-_ALIGNED_LINES = 4
-"""Triton compiles anew for items that do not start on a multiple of 16 bytes."""
-
 
 def cut_chunks(flops: Indices, wave: int, budget: int) -> tuple[int, ...]:
-    """The item at which each run but the first starts, when `wave` items fill the device.
+    """The item at which each chunk but the first starts, when `wave` items fill the device.
 
-    A run is the whole waves nearest to `budget`, and one at the least. A short rest joins it.
+    A chunk is the whole waves nearest to `budget`, and one at the least. A short rest joins it.
     """
     done = np.append(0, flops.cumsum(dtype=np.float64))
-    cuts: list[int] = []
-    start = 0
+    cuts, start = [], 0
     while True:
         fitting = int(np.searchsorted(done, done[start] + budget, side="right")) - 1 - start
-        size = max(1, round(fitting / wave)) * wave
-        stop = start + max(size, _ALIGNED_LINES)
-        if stop >= len(flops) or done[-1] - done[stop] < budget / 2:
+        start += max(1, round(fitting / wave)) * wave
+        if start >= len(flops) or done[-1] - done[start] < budget / 2:
             return tuple(cuts)
-        # Rounded down, because one item over would take a wave of its own.
-        start = stop - stop % _ALIGNED_LINES
         cuts.append(start)
 
 
-def in_chunks(items: torch.Tensor, cuts: Sequence[int], pause: Pause) -> Iterator[torch.Tensor]:
-    """Each run's items. Pauses before all but the first."""
-    for number, run in enumerate(items.tensor_split(list(cuts))):
-        if number:
+def in_chunks(work: "Work", pause: Pause | None) -> Iterator[torch.Tensor]:
+    """Each chunk's items. Pauses before all but the first."""
+    for number, chunk in enumerate(work.items.tensor_split(work.cuts() if pause else ())):
+        if number and pause:
             pause()
-        yield run
+        yield chunk
+
+
+def row_groups(rows: Row, most: int) -> Iterator[tuple[slice, int, range]]:
+    """For the torch back end, which has loops in place of items: rows, their sequence and keys."""
+    overlaps = (rows.start[1:] < rows.end[:-1]) & (rows.start[:-1] < rows.end[1:])
+    breaks = np.flatnonzero(~overlaps | (np.diff(rows.sequence) != 0)) + 1
+    for start, stop in pairwise([0, *breaks, len(rows.end)]):
+        for first in range(start, stop, most):
+            group = slice(first, min(first + most, stop))
+            if (sequence := int(rows.sequence[first])) >= 0:
+                yield group, sequence, range(rows.start[group].min(), rows.end[group].max())
 
 
 class Pacer:
-    """Runs for the torch back end, which has loops in place of items."""
+    """Chunks for the torch back end."""
 
     def __init__(self, pause: Pause | None, pair_flops: int) -> None:
         self._pause = pause

@@ -38,6 +38,16 @@ def checked_ranges(
     return starts, ends
 
 
+def rows_per_sequence(num_rows: int, batch: int) -> int:
+    next_n = num_rows // batch if batch else 0
+    if next_n * batch != num_rows or (batch and not next_n):
+        raise InvalidArgument(
+            f"q has {num_rows} rows; it must have the same number, 1 or more, "
+            f"for each of the {batch} sequences of block_tables"
+        )
+    return next_n
+
+
 def _padded_tables(block_tables: IndexLike) -> Indices:
     """Pads lists of unequal length with -1, which `Rows.checked` refuses if a row needs it."""
     lists = block_tables if isinstance(block_tables, list | tuple) else ()
@@ -78,12 +88,7 @@ class Rows:
         lens = host_indices("context_lens", context_lens)
         batch = len(tables)
         num_rows = check_int("num_rows", lens.size if num_rows is None else num_rows, 0, 2**31)
-        next_n = num_rows // batch if batch else 0
-        if next_n * batch != num_rows or (batch and not next_n):
-            raise InvalidArgument(
-                f"q has {num_rows} rows; it must have the same number, 1 or more, "
-                f"for each of the {batch} sequences of block_tables"
-            )
+        next_n = rows_per_sequence(num_rows, batch)
         if lens.ndim != 2:
             return cls.prefill(tables, lens, np.arange(batch + 1) * next_n)
         check_shape("context_lens", lens.shape, (batch, next_n if batch else "next_n"))

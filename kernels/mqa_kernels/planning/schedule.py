@@ -1,19 +1,17 @@
-"""Dividing rows into work items, one for each GPU program."""
+"""How rows are divided into work items, one for each GPU program."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-import numpy as np
-
-from mqa_kernels.checks import Indices, check_choice, check_int
+from mqa_kernels.checks import check_choice, check_int
 from mqa_kernels.errors import InvalidArgument
-from mqa_kernels.planning.rows import Rows
+from mqa_kernels.planning.columns import Counts
 
 Schedule: TypeAlias = Literal["legacy", "balanced"]
 
 MAX_SPLIT_KV = 4096
-MAX_WORK_ITEMS = 2**21
+MAX_WORK_ITEMS = 2**18
+"""A fixed split is lowered until the items fit, since more would keep no GPU busier."""
 
 
 def check_split(split_kv: object, schedule: object) -> None:
@@ -27,115 +25,46 @@ def check_split(split_kv: object, schedule: object) -> None:
     check_choice("schedule", schedule, (None, "legacy", "balanced"))
 
 
-@dataclass(frozen=True)
-class Groups:
-    """Runs of neighbouring rows that read the same keys, and the tiles of keys that they span."""
+@dataclass(frozen=True, kw_only=True)
+class Division:
+    """The scheduler's orders for one launch. They follow from shapes alone.
 
-    first_row: Indices
-    row_count: Indices
-    sequence: Indices
-    first_tile: Indices
-    tile_count: Indices
+    Neighbouring rows that read the same keys form a group. Each group's tiles of keys are split
+    among one or more items.
+    """
 
-    @classmethod
-    def of(cls, rows: Rows, max_rows: int, joinable: np.ndarray | bool = True) -> "Groups":
-        """Groups with tiles of one key. `joinable[r]` can forbid row r + 1 to join row r."""
-        index = np.arange(len(rows))
-        continues = np.zeros(len(rows), bool)
-        continues[1:] = (
-            joinable
-            & (rows.sequences[1:] == rows.sequences[:-1])
-            & (rows.starts[1:] < rows.ends[:-1])
-            & (rows.starts[:-1] < rows.ends[1:])
-        )
-        place_in_run = index - np.maximum.accumulate(np.where(continues, 0, index))
-        first_row = index[place_in_run % max_rows == 0]
-        start = np.minimum.reduceat(rows.starts, first_row)
-        end = np.maximum.reduceat(rows.ends, first_row)
-        row_count = np.diff(first_row, append=len(rows))
-        return cls(first_row, row_count, rows.sequences[first_row], start, end - start)
+    rows: range
+    group_rows: int
+    """The most rows in a group."""
+    group_sizes: range
+    """This launch takes the groups with so many rows, and leaves the rest to another."""
+    max_groups: int
+    tile: int
+    max_tiles: int
+    """In one group."""
+    split_kv: int
+    """0 for the balanced schedule."""
+    wave: int
+    """Items that run at once."""
+    overhead_tiles: int
+    """Starting a program takes as long as this many tiles."""
+    softmax: bool = False
+    """A group's rows must be causal, empty rows need items too, and splits must be merged."""
 
-    def __len__(self) -> int:
-        return len(self.first_row)
+    @property
+    def spare_items(self) -> int:
+        """How many items splitting may add to one for each group. Unused ones cost a little."""
+        most = self.max_groups * (min(self.split_kv or self.max_tiles, self.max_tiles) - 1)
+        if self.split_kv:
+            return max(0, min(most, MAX_WORK_ITEMS - self.max_groups))
+        if self.softmax and self.max_tiles <= self.overhead_tiles:
+            return 0  # A merge would take longer than it saves.
+        return max(0, min(most, self.wave * (1 if 4 * self.max_groups <= self.wave else 2)))
 
-    def in_tiles(self, size: int) -> "Groups":
-        first, stop = self.first_tile // size, -(-(self.first_tile + self.tile_count) // size)
-        return replace(self, first_tile=first, tile_count=stop - first)
-
-    def select(self, mask: np.ndarray) -> "Groups":
-        return Groups(*(column[mask] for column in vars(self).values()))
-
-    def spans(self) -> Iterator[tuple[slice, int, range]]:
-        """Each group's rows, sequence and tiles."""
-        for row, rows, sequence, tile, tiles in np.column_stack([*vars(self).values()]).tolist():
-            yield slice(row, row + rows), sequence, range(tile, tile + tiles)
-
-    def fixed_splits(self, split_kv: int) -> Indices:
-        """`split_kv` pieces for each group, less those that would be empty."""
-        return self.tile_count.clip(1, split_kv)
-
-    def balanced_splits(self, programs: int, overhead_tiles: int) -> Indices:
-        """Pieces of near-equal size that fill whole waves of `programs` at a time.
-
-        Starting a program costs as much as `overhead_tiles`, which weighs against more waves.
-        """
-        if not len(self):
-            return self.tile_count
-        fewest_waves = -(-len(self) // programs)
-        ideal = (self.tile_count.sum() + len(self) * overhead_tiles) / programs
-        options: dict[float, Indices] = {}
-        for waves in range(fewest_waves, fewest_waves + 6):
-            size = self._piece_size(waves * programs)
-            splits = self._splits(size)
-            options.setdefault(self._duration(splits, programs, overhead_tiles), splits)
-            if min(options) <= 1.04 * ideal + overhead_tiles or size <= overhead_tiles:
-                break
-        return options[min(options)]
-
-    def _duration(self, splits: Indices, programs: int, overhead_tiles: int) -> float:
-        """The busiest place's tiles, when each wave's longest piece goes to the least busy one."""
-        sizes = np.sort((self.tile_count / splits + overhead_tiles).repeat(splits))[::-1]
-        waves = np.append(sizes, np.zeros(-len(sizes) % programs)).reshape(-1, programs)
-        return float((waves[::2].sum(axis=0) + waves[1::2, ::-1].sum(axis=0)).max())
-
-    def _splits(self, piece_size: int) -> Indices:
-        return np.maximum(-(-self.tile_count // piece_size), 1)
-
-    def _piece_size(self, pieces: int) -> int:
-        """The fewest tiles to a piece for which all groups fit in `pieces`."""
-        total, longest = int(self.tile_count.sum()), int(self.tile_count.max())
-        low = max(1, -(-total // pieces))
-        high = (
-            min(longest, -(-total // max(1, pieces - len(self)))) if pieces > len(self) else longest
-        )
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (
-                (low, middle) if self._splits(middle).sum() <= pieces else (middle + 1, high)
-            )
-        return low
-
-    def cut(self, splits: Indices) -> "Pieces":
-        total = int(splits.sum())
-        if total > MAX_WORK_ITEMS:
-            raise InvalidArgument(
-                f"the batch divides into {total} work items; the limit is {MAX_WORK_ITEMS}. "
-                "Lower split_kv or send fewer rows"
-            )
-        group = np.arange(len(self)).repeat(splits)
-        part = np.arange(total) - (splits.cumsum() - splits)[group]
-        first, tiles, parts = self.first_tile[group], self.tile_count[group], splits[group]
-        start, stop = first + tiles * part // parts, first + tiles * (part + 1) // parts
-        # Longest first, so that short pieces fill the last wave.
-        order = np.argsort(-(tiles // parts), kind="stable")
-        return Pieces(group[order], part[order], start[order], stop[order])
-
-
-@dataclass(frozen=True)
-class Pieces:
-    """Piece i is part `part[i]` of group `group[i]`: its tiles `[first_tile[i], stop_tile[i])`."""
-
-    group: Indices
-    part: Indices
-    first_tile: Indices
-    stop_tile: Indices
+    @property
+    def capacity(self) -> Counts:
+        """No lengths can make the counts exceed these."""
+        spare, items = self.spare_items, self.max_groups + self.spare_items
+        merges = min(self.max_groups, spare) if self.softmax else 0
+        partials = (merges + spare) * self.group_sizes[-1] if merges else 0
+        return Counts(items, merges, partials, 0)

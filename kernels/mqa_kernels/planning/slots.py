@@ -2,14 +2,25 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 
-from mqa_kernels.checks import IndexLike, Indices, check_range, check_unique, host_indices
-from mqa_kernels.device import Device
+from mqa_kernels.checks import (
+    IndexLike,
+    Indices,
+    check_range,
+    check_same_device,
+    check_tensor,
+    check_unique,
+    checks_wait,
+    host_indices,
+)
+from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
+from mqa_kernels.planning.device_rows import INDEX_DTYPES
 
 
 class Slots:
@@ -52,3 +63,35 @@ class Slots:
         other = copy.copy(self)
         vars(other)["uploaded"] = list(tensors)
         return other
+
+
+@dataclass(frozen=True)
+class DeviceSlots:
+    """The caller's int32 or int64 slots `[tokens]`, which a write reads on the device.
+
+    A token whose slot is negative or past the cache is skipped. A slot that appears twice ends up
+    undefined, and harms no other: engines send their padding to one slot.
+    """
+
+    slots: torch.Tensor
+
+    def __len__(self) -> int:
+        return self.slots.shape[0]
+
+    def check(self, capacity: int) -> None:
+        """Waits for the device, and raises if a slot lies past a cache of so many."""
+        check_range("slots", host_indices("slots", self.slots).clip(-1), -1, capacity - 1)
+
+
+def slots_tensor(slots: Slots | DeviceSlots | IndexLike, cache: Any) -> torch.Tensor:
+    """Slots of any other kind are checked on the host first."""
+    if isinstance(slots, DeviceSlots):
+        return slots.slots
+    return Slots.for_cache(slots, cache.num_slots, cache.device).uploaded[0]
+
+
+def check_slots(slots: torch.Tensor, capacity: int, device: Device, backend: Backend) -> None:
+    check_tensor("slots", slots, ("tokens",), INDEX_DTYPES)
+    check_same_device(device.torch_device, slots=slots)
+    if checks_wait() or backend == "torch":
+        DeviceSlots(slots).check(capacity)

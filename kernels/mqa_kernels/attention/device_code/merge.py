@@ -1,34 +1,61 @@
-"""Joining the partial results of a row that was cut into pieces."""
+"""Joining the partial results of a row that was split."""
 
+import triton
 import triton.language as tl
 
 from mqa_kernels.attention.device_code.softmax import NO_PEAK, normalize, store_result
 from mqa_kernels.device_code.jit import kernel
+from mqa_kernels.device_code.overlap import wait_for_inputs
+from mqa_kernels.planning.device_code.lines import load_counts, load_item
 
 
 @kernel
 def merge_kernel(
     result: tl.tuple,
     partials: tl.tuple,
-    merges: tl.tensor,  # int32 [cut rows, 3]
+    counts: tl.tensor,  # int32 [Counts]
+    merges: tl.tensor,  # int32 [merges, Item]
+    group_rows: tl.int32,
+    num_rows: tl.int32,
+    fixed_splits: tl.int32,  # If not 0, every row has so many, and there is no list.
     CONFIG: tl.constexpr,
 ) -> None:
-    """One program to a row and head."""
-    HEADS: tl.constexpr = CONFIG.heads
-    HEAD_DIM: tl.constexpr = CONFIG.head_dim
-    head = tl.program_id(0) % HEADS + tl.arange(0, 1)
-    merge = merges + tl.program_id(0) // HEADS * 3
-    row, first, parts = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
-    dim = tl.arange(0, HEAD_DIM)[None, :]
+    """Each program takes some rows, one head at a time."""
+    wait_for_inputs(False)
+    is_listed = fixed_splits == 0
+    places = tl.where(is_listed, load_counts(counts).merges * group_rows, num_rows)
+    for task in range(tl.program_id(0), places * CONFIG.heads, tl.num_programs(0)):
+        place, head = task // CONFIG.heads, task % CONFIG.heads
+        group, member = load_item(merges, place // group_rows, is_listed), place % group_rows
+        row = tl.where(is_listed, group.first_row + member, place)
+        first = tl.where(is_listed, group.first_partial + member * group.splits, row * fixed_splits)
+        if ~is_listed | (member < group.row_count):
+            _merge(result, partials, row, head, first, group.splits + fixed_splits, CONFIG)
 
-    weighted = tl.zeros([1, HEAD_DIM], tl.float32)
+
+@triton.jit
+def _merge(
+    result: tl.tuple,
+    partials: tl.tuple,
+    row: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    splits: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> None:
+    HEADS: tl.constexpr = CONFIG.heads
+    DIM: tl.constexpr = CONFIG.value_dim
+    head += tl.arange(0, 1)
+    dim = tl.arange(0, CONFIG.padded_value_dim)[None, :]
+
+    weighted = tl.zeros(dim.shape, tl.float32)
     peak, total = tl.full([1], NO_PEAK, tl.float32), tl.zeros([1], tl.float32)
-    for done in range(0, parts, CONFIG.step):
-        part = done + tl.arange(0, CONFIG.step)
-        partial, live = (first + part).to(tl.int64) * HEADS + head, part < parts
+    for done in range(0, splits, CONFIG.step):
+        split = done + tl.arange(0, CONFIG.step)
+        partial, live = (first + split).to(tl.int64) * HEADS + head, split < splits
         log_totals = tl.load(partials.log_totals + partial, live, other=-float("inf"))
         outputs = tl.load(
-            partials.outputs + partial[:, None] * HEAD_DIM + dim, live[:, None], other=0.0
+            partials.outputs + partial[:, None] * DIM + dim, live[:, None] & (dim < DIM), other=0.0
         )
         new_peak = tl.maximum(peak, tl.max(log_totals))
         decay, shares = tl.exp2(peak - new_peak), tl.exp2(log_totals - new_peak)
@@ -37,4 +64,4 @@ def merge_kernel(
 
     output, log_total = normalize(weighted, peak, total)
     vector = row.to(tl.int64) * HEADS + head
-    store_result(result, vector, head, head < HEADS, dim, output, log_total)
+    store_result(result, vector, head, head < HEADS, dim, output, log_total, DIM)

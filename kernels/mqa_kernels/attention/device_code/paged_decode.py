@@ -1,8 +1,10 @@
-"""Paged decode: a fixed grid of sequences by parts by KV heads, with no list of pieces."""
+"""Paged decode: a fixed grid of sequences by splits by KV heads, with no work items."""
 
 import triton.language as tl
 
 from mqa_kernels.device_code.jit import kernel
+from mqa_kernels.device_code.overlap import wait_for_inputs
+from mqa_kernels.planning.device_code.lines import load_row
 
 
 @kernel
@@ -12,29 +14,30 @@ def paged_decode_kernel(
     scoring: tl.tuple,
     result: tl.tuple,
     partials: tl.tuple,
-    sequences: tl.tensor,  # int32 [batch, 2]: table row, position of the first new token
-    tables: tl.tensor,  # int32 [table rows, table_width]
+    lines: tl.tensor,  # int32 [batch * next_n, Row]
+    next_n: tl.int32,
+    splits: tl.int32,
+    tables: tl.tensor,  # int32 [sequences, table_width]
     table_width: tl.int64,
     window: tl.int32,
-    next_n: tl.int32,
-    parts: tl.int32,
-    BODY: tl.constexpr,  # An `attend_piece`, in the language of this launch.
+    BODY: tl.constexpr,  # An `attend_split`, in the language of this launch.
     LAYOUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
+    wait_for_inputs(False)
     kv_head = tl.program_id(0) % LAYOUT.kv_heads
-    part = tl.program_id(0) // LAYOUT.kv_heads % parts
-    sequence = tl.program_id(0) // LAYOUT.kv_heads // parts
-    table = tables + tl.load(sequences + 2 * sequence) * table_width
-    first_new = tl.load(sequences + 2 * sequence + 1)
+    number = tl.program_id(0) // LAYOUT.kv_heads % splits
+    first_row = tl.program_id(0) // LAYOUT.kv_heads // splits * next_n
+    last = load_row(lines, first_row + next_n - 1, first_row >= 0)
+    first_new = last.end - next_n
 
     oldest = tl.maximum(first_new + 1 - window, 0) // CONFIG.tile
-    tiles = tl.cdiv(first_new + next_n, CONFIG.tile) - oldest
-    share, extra = tiles // parts, tiles % parts
-    first_tile = oldest + part * share + tl.minimum(part, extra)
-    stop_tile = first_tile + share + (part < extra)
+    tiles = tl.cdiv(last.end, CONFIG.tile) - oldest
+    share, extra = tiles // splits, tiles % splits
+    first_tile = oldest + number * share + tl.minimum(number, extra)
+    stop_tile = first_tile + share + (number < extra)
 
-    first_row = sequence * next_n
     rows = (first_row, next_n, first_new + 1, first_new, window)
-    piece = (table, kv_head, first_tile, stop_tile, first_row * parts + part, parts)
-    BODY(q, cache, scoring, result, partials, rows, piece, LAYOUT, CONFIG)
+    table = tables + last.sequence * table_width
+    split = (table, kv_head, first_tile, stop_tile, first_row * splits + number, splits)
+    BODY(q, cache, scoring, result, partials, rows, split, LAYOUT, CONFIG)

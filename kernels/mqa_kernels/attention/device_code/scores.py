@@ -1,4 +1,4 @@
-"""A piece's arithmetic, for Triton and Gluon alike: it makes no tensor of its own shape."""
+"""A split's arithmetic, for Triton and Gluon alike: it makes no tensor of its own shape."""
 
 import triton
 import triton.language as tl
@@ -28,8 +28,12 @@ def load_queries(
     q: tl.tensor, places: tl.tuple, dim: tl.tensor, LAYOUT: tl.constexpr, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Queries `[queries, head_dim]`, and the factor by which each one's scores must be scaled."""
-    row, _, vector, live = places
-    queries = tl.load(q + vector[:, None] * LAYOUT.head_dim + dim, live[:, None], other=0.0)
+    row, head, vector, live = places
+    HEADS: tl.constexpr = CONFIG.group_size * LAYOUT.kv_heads
+    first = vector * LAYOUT.head_dim
+    if CONFIG.q_stride != HEADS * LAYOUT.head_dim:
+        first = vector // HEADS * CONFIG.q_stride + head * LAYOUT.head_dim
+    queries = tl.load(q + first[:, None] + dim, live[:, None] & (dim < LAYOUT.head_dim), other=0.0)
     if CONFIG.query_fp8 is not None:
         FORMAT: tl.constexpr = CONFIG.query_fp8
         queries = fp8_to_half(queries, FORMAT)
@@ -110,19 +114,24 @@ def finish(
     sums: tl.tuple,
     places: tl.tuple,
     dim: tl.tensor,
-    piece: tl.tuple,
+    split: tl.tuple,
     result: tl.tuple,
     partials: tl.tuple,
-    HEADS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    """A row in one part is finished here. The others leave a partial result to be merged."""
+    """A row that is not split is finished here. The others leave a partial result to be merged."""
+    HEADS: tl.constexpr = CONFIG.group_size * LAYOUT.kv_heads
+    DIM: tl.constexpr = LAYOUT.value_dim
     weighted, peak, totals = sums
     row, head, vector, live = places
-    first_partial, parts = piece[4], piece[5]
+    first_partial, splits = split[4], split[5]
     output, log_total = normalize(weighted, peak, tl.sum(totals, axis=1))
-    if parts == 1:
-        store_result(result, vector, head, live, dim, output, log_total)
+    if splits == 1:
+        store_result(result, vector, head, live, dim, output, log_total, DIM)
     else:
-        partial = (first_partial + row * parts).to(tl.int64) * HEADS + head
-        tl.store(partials.outputs + partial[:, None] * dim.numel + dim, output, live[:, None])
+        partial = (first_partial + row * splits).to(tl.int64) * HEADS + head
+        tl.store(
+            partials.outputs + partial[:, None] * DIM + dim, output, live[:, None] & (dim < DIM)
+        )
         tl.store(partials.log_totals + partial, log_total, live)

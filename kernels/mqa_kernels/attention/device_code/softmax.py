@@ -36,13 +36,14 @@ def store_result(
     dim: tl.tensor,
     output: tl.tensor,
     log_total: tl.tensor,
+    DIM: tl.constexpr,
 ) -> None:
-    """Stores finished rows. The sink joins here, and so once however the row was cut."""
+    """Stores finished rows. The sink joins here, and so once however the row was split."""
     if result.sinks is not None:
         sink = tl.load(result.sinks + head, live, other=0.0).to(tl.float32) * LOG2_E
         peak = tl.maximum(tl.maximum(log_total, sink), NO_PEAK)
         share = tl.exp2(log_total - peak)
         output, log_total = normalize(output * share[:, None], peak, share + tl.exp2(sink - peak))
-    pointers = result.output + vector[:, None] * output.shape[1] + dim
-    tl.store(pointers, output * load_factor(result.v_descale), live[:, None])
+    pointers = result.output + vector[:, None] * DIM + dim
+    tl.store(pointers, output * load_factor(result.v_descale), live[:, None] & (dim < DIM))
     tl.store(result.lse + vector, log_total * LN_2, live)

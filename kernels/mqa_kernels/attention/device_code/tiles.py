@@ -32,9 +32,13 @@ def load_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
     """A tile's keys and values `[tile, head_dim]`, and any scales `[tile]` of both."""
     block, token = locate_tile(table, tile, CONFIG.tile, LAYOUT.block_size)
-    blocks, tokens, dim = block[:, None], token[:, None], tl.arange(0, LAYOUT.head_dim)[None, :]
+    blocks, tokens = block[:, None], token[:, None]
+    dim, column = (
+        _dims(LAYOUT.head_dim, CONFIG.padded_dim),
+        _dims(LAYOUT.value_dim, CONFIG.padded_value_dim),
+    )
     key_at = blocks * CONFIG.key_stride + key_offset(LAYOUT, head, tokens, dim)
-    value_at = blocks * CONFIG.value_stride + value_offset(LAYOUT, head, tokens, dim)
+    value_at = blocks * CONFIG.value_stride + value_offset(LAYOUT, head, tokens, column)
     if LAYOUT.order == "plain":
         keys, values = tl.load(cache.k + key_at), tl.load(cache.v + value_at)
     else:
@@ -48,3 +52,10 @@ def load_tile(
             tl.load(cache.v_scales + block * CONFIG.value_scale_stride + scale_at),
         )
     return as_operand(keys, LAYOUT, CONFIG), as_operand(values, LAYOUT, CONFIG), scales
+
+
+@triton.jit
+def _dims(SIZE: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    """Padding repeats a vector's own data. It meets the query's zeros, or is never stored."""
+    dim = tl.arange(0, PADDED)[None, :]
+    return dim if SIZE == PADDED else dim % SIZE

@@ -1,5 +1,7 @@
 """The kernel that lays new keys and values out in a cache."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 
@@ -7,27 +9,40 @@ from mqa_kernels.attention.device_code.tiles import key_offset, scale_offset, va
 from mqa_kernels.device_code.factors import load_factor
 from mqa_kernels.device_code.floats import encode
 from mqa_kernels.device_code.jit import kernel
+from mqa_kernels.device_code.overlap import wait_for_inputs
 
 
-@kernel
+@partial(kernel, unaligned=["slots"])
 def write_kernel(
     keys: tl.tensor,  # float [tokens, kv_heads, head_dim]
     values: tl.tensor,
-    slots: tl.tensor,  # int32 [tokens]
+    slots: tl.tensor,  # [tokens]
     vectors: tl.int64,  # tokens * kv_heads
+    capacity: tl.int64,
     cache: tl.tuple,
     key_descale: tl.tuple,
     value_descale: tl.tuple,
     LAYOUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
+    wait_for_inputs(True)
     vector = (tl.program_id(0).to(tl.int64) * CONFIG.tile + tl.arange(0, CONFIG.tile))[:, None]
-    slot = tl.load(slots + vector // LAYOUT.kv_heads, vector < vectors, other=-1).to(tl.int64)
-    block, token, live = slot // LAYOUT.block_size, slot % LAYOUT.block_size, slot >= 0
-    head, dim = vector % LAYOUT.kv_heads, tl.arange(0, LAYOUT.head_dim)[None, :]
+    index, head = vector // LAYOUT.kv_heads, vector % LAYOUT.kv_heads
+    slot = tl.load(slots + index, vector < vectors, other=-1).to(tl.int64)
+    block, token = slot // LAYOUT.block_size, slot % LAYOUT.block_size
+    live = (slot >= 0) & (slot < capacity)
+    dim, column = (
+        tl.arange(0, CONFIG.padded_dim)[None, :],
+        tl.arange(0, CONFIG.padded_value_dim)[None, :],
+    )
+    in_key, in_value = live & (dim < LAYOUT.head_dim), live & (column < LAYOUT.value_dim)
 
-    key = tl.load(keys + vector * LAYOUT.head_dim + dim, live, other=0.0)
-    value = tl.load(values + vector * LAYOUT.head_dim + dim, live, other=0.0)
+    keys += index * CONFIG.new_key_stride + head * LAYOUT.head_dim
+    values += index * CONFIG.new_value_stride + head * LAYOUT.value_dim
+    key, value = (
+        tl.load(keys + dim, in_key, other=0.0),
+        tl.load(values + column, in_value, other=0.0),
+    )
     if LAYOUT.fp8 is not None:
         key, key_scale = _quantize(key, load_factor(key_descale), LAYOUT)
         value, value_scale = _quantize(value, load_factor(value_descale), LAYOUT)
@@ -37,9 +52,13 @@ def write_kernel(
             tl.store(cache.v_scales + block * CONFIG.value_scale_stride + at, value_scale, live)
     elif cache.k.dtype.element_ty == tl.float16:
         key, value = _saturate_half(key), _saturate_half(value)
-    tl.store(cache.k + block * CONFIG.key_stride + key_offset(LAYOUT, head, token, dim), key, live)
     tl.store(
-        cache.v + block * CONFIG.value_stride + value_offset(LAYOUT, head, token, dim), value, live
+        cache.k + block * CONFIG.key_stride + key_offset(LAYOUT, head, token, dim), key, in_key
+    )
+    tl.store(
+        cache.v + block * CONFIG.value_stride + value_offset(LAYOUT, head, token, column),
+        value,
+        in_value,
     )
 
 

@@ -1,4 +1,4 @@
-"""The logits in Gluon, for every architecture: up to four rows against one run of key tiles.
+"""The logits in Gluon, for every architecture: up to four rows against some tiles of keys.
 
 Each warp keeps the queries in registers and loads its own keys straight into operand layout, one
 tile ahead. Nothing passes through shared memory unless the heads are spread over warps.
@@ -19,6 +19,7 @@ from mqa_kernels.indexer.device_code.operands import (
     used_exponents,
     value_offset,
 )
+from mqa_kernels.planning.device_code.lines import load_row
 
 
 @gluon.jit
@@ -31,18 +32,17 @@ def score_group(
     CONFIG: gl.constexpr,
 ) -> None:
     first_row, row_count, table, first_tile, stop_tile = work
-    logits, logits_stride, q, weights, values, scales, bounds = tensors
+    logits, logits_stride, q, weights, values, scales, rows = tensors
     LAYOUTS: gl.constexpr = CONFIG.layouts
     ELEMENT: gl.constexpr = LAYOUT.element
     key = gl.arange(0, CONFIG.tile, gl.SliceLayout(1, LAYOUTS.product))
 
     members: gl.tuple = ()
     for i in gl.static_range(ROWS):
-        row, exists = first_row + i, i < row_count
-        start = gl.load(bounds + 2 * row, exists, other=0)
-        end = gl.load(bounds + 2 * row + 1, exists, other=0)
+        row = first_row + i
+        line = load_row(rows, row, i < row_count)
         query = _load_query(q, q_scales, weights, (row, row_count - i), LAYOUT, CONFIG)
-        members += ((query, logits + row * logits_stride, start, end),)
+        members += ((query, logits + row * logits_stride - line.origin, line.start, line.end),)
 
     if first_tile < stop_tile:
         blocks = _find_blocks(table, first_tile, LAYOUT, CONFIG)

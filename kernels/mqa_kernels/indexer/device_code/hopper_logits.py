@@ -14,6 +14,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from mqa_kernels.device_code.gluon_paging import axes
 from mqa_kernels.indexer.device_code.logits import weigh_heads
 from mqa_kernels.indexer.device_code.operands import load_codes, load_weights
+from mqa_kernels.planning.device_code.lines import load_row
 
 # Both were renamed after Triton 3.6.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -85,7 +86,7 @@ def _load_rows(
     CONFIG: gl.constexpr,
 ) -> tuple[gl.shared_memory_descriptor, gl.tuple]:
     """Both rows' queries, and their weights, outputs and ranges."""
-    logits, logits_stride, q, weights, _, _, bounds = tensors
+    logits, logits_stride, q, weights, _, _, lines = tensors
     first_row, row_count = rows
     index, column = axes(128, 128, gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
     codes = load_codes(q, rows, index, column, CONFIG)
@@ -94,10 +95,9 @@ def _load_rows(
     head_weights = load_weights(weights, q_scales, rows, index, LAYOUT, CONFIG)
 
     key, member = _own_score()
-    starts = gl.load(bounds + 2 * (first_row + member), member < row_count, other=0)
-    ends = gl.load(bounds + 2 * (first_row + member) + 1, member < row_count, other=0)
-    out = logits + (first_row + member) * logits_stride + key
-    return queries, (head_weights, out, starts - key, ends - key)
+    row = load_row(lines, first_row + member, member < row_count)
+    out = logits + (first_row + member) * logits_stride + (key - row.origin)
+    return queries, (head_weights, out, row.start - key, row.end - key)
 
 
 @gluon.jit

@@ -1,18 +1,22 @@
-"""The logits kernel. A program scores up to four rows against one run of key tiles.
+"""The logits kernel. A program scores up to four rows against some tiles of keys.
 
 Keys lie on the M axis of each product and heads on N, so the sum over heads stays in registers.
 A row's terms are added in the same order whatever its neighbours and however the work was divided,
 so its logits are always the same bit for bit.
 """
 
+from functools import partial
+
 import triton
 import triton.language as tl
 
 from mqa_kernels.device_code.jit import kernel
+from mqa_kernels.device_code.overlap import wait_for_inputs
 from mqa_kernels.indexer.device_code.operands import load_keys, load_queries
+from mqa_kernels.planning.device_code.lines import load_item, load_row
 
 
-@kernel
+@partial(kernel, unaligned=["items", "rows"])
 def logits_kernel(
     logits: tl.tensor,  # float32 [rows, width]
     logits_stride: tl.int64,
@@ -21,19 +25,21 @@ def logits_kernel(
     weights: tl.tensor,  # float [rows, heads]
     values: tl.tensor,  # [blocks, value_bytes]
     scales: tl.tensor,  # four bytes to an element, [blocks, block_size]
-    items: tl.tensor,  # int32 [programs, 5]
+    items: tl.tensor,  # int32 [programs, Item]
     tables: tl.tensor,  # int32 [sequences, table_width]
     table_width: tl.int64,
-    bounds: tl.tensor,  # int32 [rows, 2]
+    rows: tl.tensor,  # int32 [rows, Row]
     BODY: tl.constexpr,  # A `score_group`, in the language of this launch.
     LAYOUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    item = items + tl.program_id(0) * 5
-    first_row, row_count = tl.load(item).to(tl.int64), tl.load(item + 1)
-    table = tables + tl.load(item + 2) * table_width
-    work = (first_row, row_count, table, tl.load(item + 3), tl.load(item + 4))
-    tensors = (logits, logits_stride, q, weights, values, scales, bounds)
+    wait_for_inputs(False)
+    item = load_item(items, tl.program_id(0), tl.program_id(0) >= 0)
+    if item.row_count == 0:
+        return
+    row_count, table = item.row_count, tables + item.sequence * table_width
+    work = (item.first_row.to(tl.int64), row_count, table, item.first_tile, item.stop_tile)
+    tensors = (logits, logits_stride, q, weights, values, scales, rows)
 
     # One loop for each size of group, in one binary: no batch causes a compile.
     if CONFIG.min_rows == CONFIG.max_rows:
@@ -56,7 +62,7 @@ def score_group(
     CONFIG: tl.constexpr,
 ) -> None:
     first_row, row_count, table, first_tile, stop_tile = work
-    logits, logits_stride, q, weights, values, scales, bounds = tensors
+    logits, logits_stride, q, weights, values, scales, rows = tensors
     SHARING: tl.constexpr = min(ROWS, CONFIG.rows_per_product)
 
     queries: tl.tuple = ()
@@ -67,9 +73,8 @@ def score_group(
             ),
         )
     member = tl.arange(0, ROWS)[None, :]
-    starts = tl.load(bounds + 2 * (first_row + member), member < row_count, other=0)
-    ends = tl.load(bounds + 2 * (first_row + member) + 1, member < row_count, other=0)
-    out = logits + (first_row + member) * logits_stride
+    row = load_row(rows, first_row + member, member < row_count)
+    out = logits + (first_row + member) * logits_stride - row.origin
 
     # Naming the stages here prefetches the scales too, not only what feeds the product.
     for tile in tl.range(first_tile, stop_tile, num_stages=CONFIG.stages):
@@ -80,7 +85,7 @@ def score_group(
             scores = tl.join(scores, more).permute(0, 2, 1).reshape(keys.shape[0], ROWS)
         scores *= 0.5 if LAYOUT.fp4 else 0.5 * key_scales[:, None]
         columns = tile * CONFIG.tile + tl.arange(0, CONFIG.tile)[:, None]
-        tl.store(out + columns, scores, (columns >= starts) & (columns < ends))
+        tl.store(out + columns, scores, (columns >= row.start) & (columns < row.end))
 
 
 @triton.jit

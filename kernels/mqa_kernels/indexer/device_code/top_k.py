@@ -15,6 +15,8 @@ import triton
 import triton.language as tl
 
 from mqa_kernels.device_code.jit import kernel
+from mqa_kernels.device_code.overlap import wait_for_inputs
+from mqa_kernels.indexer.device_code.segments import find_segment
 from mqa_kernels.indexer.device_code.shortlist import (
     count_reaching,
     entry,
@@ -23,21 +25,38 @@ from mqa_kernels.indexer.device_code.shortlist import (
 )
 from mqa_kernels.indexer.device_code.stretches import scan_two, stretches, sums_before
 from mqa_kernels.indexer.device_code.threshold import find_threshold, load_entries
+from mqa_kernels.planning.device_code.lines import load_row
 
 
-@partial(kernel, unaligned=["source", "indices", "scores", "slots", "nan_counts"])
+@partial(
+    kernel,
+    unaligned=[
+        "source",
+        "rows",
+        "kept_indices",
+        "kept_scores",
+        "indices",
+        "scores",
+        "slots",
+        "nan_counts",
+    ],
+)
 def top_k_kernel(
-    source: tl.tensor,  # float32 [rows, stride]: logits, or the scores that a first round kept
+    source: tl.tensor,  # float32: the logits, or in the second round `kept_scores`
     stride: tl.int64,
-    source_columns: tl.tensor,  # int32: the columns of those scores
-    first_round: tl.int32,
-    segments: tl.tensor,  # int32 [programs, 4]
+    rows: tl.tensor,  # int32 [num_rows, Row]
+    num_rows: tl.int32,
+    may_cut: tl.int32,
+    second_round: tl.int32,
     shortlists: tl.tensor,  # int64 [programs, piles]
     piles: tl.int32,
-    indices: tl.tensor,  # int32 [programs, k]
-    scores: tl.tensor,  # float32 [programs, k]
+    kept_indices: tl.tensor,  # int32 [programs, k]: the best of each segment of a row that was cut
+    kept_scores: tl.tensor,
+    indices: tl.tensor,  # int32 [num_rows, k]
+    indices_stride: tl.int64,
+    scores: tl.tensor,  # float32 [num_rows, k]
     padding: tl.float32,
-    slots: tl.tensor,  # int32 [programs, k]
+    slots: tl.tensor,  # int32 [num_rows, k]
     with_slots: tl.int32,
     nan_counts: tl.tensor,  # int32 [programs], filled in the first round
     tables: tl.tensor,  # int32 [sequences, table_width]
@@ -45,13 +64,55 @@ def top_k_kernel(
     k: tl.int32,
     CONFIG: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0).to(tl.int64)
-    segment = segments + program * 4
-    table, start = tables + tl.load(segment + 1) * table_width, tl.load(segment + 2)
-    source += tl.load(segment) * stride + start
-    length = tl.load(segment + 3) - start
+    wait_for_inputs(False)
+    program, is_second = tl.program_id(0), second_round == 1
+    index, first, segments = program, program, program * 0 + 1
+    if may_cut == 1:
+        index, first, segments = find_segment(rows, num_rows, k, is_second, CONFIG)
+    if segments <= second_round:
+        tl.store(nan_counts + program, 0, ~is_second)
+        return
+
+    row = load_row(rows, index, index >= 0)
+    share, extra = (row.end - row.start) // segments, (row.end - row.start) % segments
+    segment = program - first
+    start = tl.where(is_second, first * k, row.start + segment * share + tl.minimum(segment, extra))
+    length = tl.where(is_second, segments * k, share + (segment < extra))
+    source += tl.where(is_second, 0, index) * stride + start
+    is_final, at = is_second | (segments == 1), index.to(tl.int64) * k
+    result = (
+        tl.where(is_final, indices + index * indices_stride, kept_indices + program * k),
+        tl.where(is_final, scores + at, kept_scores + program * k),
+        slots + at,
+        is_final & (with_slots == 1),
+        k,
+    )
+    lookup = (kept_indices, is_second, tables + row.sequence * table_width)
+    shortlist = shortlists + program.to(tl.int64) * (
+        piles // 4 * 4
+    )  # The compiler learns of the 4.
+    nans = _select(
+        result, lookup, source, start, length, shortlist, piles,
+        tl.where(is_final, padding, float("nan")), CONFIG,
+    )  # fmt: skip
+    tl.store(nan_counts + program, nans, ~is_second)
+
+
+@triton.jit
+def _select(
+    result: tl.tuple,
+    lookup: tl.tuple,
+    source: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    shortlist: tl.tensor,
+    piles: tl.tensor,
+    padding: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:
+    """Fills one line of results from one segment. Returns how many of its scores are NaN."""
+    indices, scores, slots, with_slots, k = result
     piles = piles // 4 * 4  # So it is already, but now the compiler knows.
-    shortlist = shortlists + program * piles
     maxima = shortlist.to(tl.pointer_type(tl.float32))
 
     # The body is the part that is aligned to 16 bytes. The few scores before and after it go on
@@ -73,11 +134,8 @@ def top_k_kernel(
     )
     reaching, numbers = count_reaching(body, body_length, bound, CONFIG)
     nans = body_length - numbers + tl.sum((edge_score != edge_score).to(tl.int32))
-    tl.store(nan_counts + program, nans, first_round == 1)
 
     most = tl.maximum(most, tl.max(tl.where(edge_score == edge_score, edge_score, most)))
-    result = (indices + program * k, scores + program * k, slots + program * k, with_slots == 1, k)
-    lookup = (source_columns, first_round == 0, table)
     count = tl.sum(reaching)
     if count + 8 <= piles:
         tl.debug_barrier()
@@ -100,10 +158,11 @@ def top_k_kernel(
 
     for first in range(kept, k, CONFIG.warps * CONFIG.lanes):
         unused = first + tl.arange(0, CONFIG.warps * CONFIG.lanes)
-        tl.store(indices + program * k + unused, -1, unused < k)
-        tl.store(scores + program * k + unused, padding, unused < k)
-        if with_slots == 1:
-            tl.store(slots + program * k + unused, -1, unused < k)
+        tl.store(indices + unused, -1, unused < k)
+        tl.store(scores + unused, padding, unused < k)
+        if with_slots:
+            tl.store(slots + unused, -1, unused < k)
+    return nans
 
 
 @triton.jit

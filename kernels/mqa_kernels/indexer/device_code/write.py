@@ -1,17 +1,21 @@
 """The kernel that quantises keys and lays them out in a cache."""
 
+from functools import partial
+
 import triton.language as tl
 
 from mqa_kernels.device_code.floats import ceil_exponent_of, encode, power_of_two
 from mqa_kernels.device_code.jit import kernel
+from mqa_kernels.device_code.overlap import wait_for_inputs
 from mqa_kernels.indexer.device_code.operands import scale_offset, value_offset
 
 
-@kernel
+@partial(kernel, unaligned=["slots"])
 def write_kernel(
     keys: tl.tensor,  # float [tokens, head_dim]
-    slots: tl.tensor,  # int32 [tokens], or None to fill the cache in order
+    slots: tl.tensor,  # [tokens], or None to fill the cache in order
     tokens: tl.int64,
+    capacity: tl.int64,
     values: tl.tensor,  # uint8 [blocks, value_bytes]
     scales: tl.tensor,  # [blocks, block_size * scales_per_key]
     LAYOUT: tl.constexpr,
@@ -22,14 +26,16 @@ def write_kernel(
     GROUPS: tl.constexpr = LAYOUT.scales_per_key
     DIM: tl.constexpr = CONFIG.padded_dim
 
+    wait_for_inputs(True)
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     if slots is None:
         slot = tl.where(index < tokens, index, -1)
     else:
         slot = tl.load(slots + index, index < tokens, other=-1).to(tl.int64)
+        slot = tl.where(slot < capacity, slot, -1)
     dim = tl.arange(0, DIM)[None, :]
     key = tl.load(
-        keys + index * LAYOUT.head_dim + dim, (slot >= 0) & (dim < LAYOUT.head_dim), other=0.0
+        keys + index * CONFIG.key_stride + dim, (slot >= 0) & (dim < LAYOUT.head_dim), other=0.0
     )
     groups = key.to(tl.float32).reshape(TILE, GROUPS, DIM // GROUPS)
 

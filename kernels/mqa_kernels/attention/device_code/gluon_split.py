@@ -1,4 +1,4 @@
-"""One program's work in Gluon, for every architecture: a few rows against a run of key tiles.
+"""One program's work in Gluon, for every architecture: a few rows against some tiles of keys.
 
 Keys and values go from memory straight into the registers that the matrix units read. Each is asked
 for again as soon as its product has used it, so the next tile is in flight at no cost in registers.
@@ -30,18 +30,18 @@ from mqa_kernels.device_code.gluon_words import operand_order
 
 
 @gluon.jit
-def attend_piece(
+def attend_split(
     q: gl.tensor,
     cache: gl.tuple,
     scoring: gl.tuple,
     result: gl.tuple,
     partials: gl.tuple,
     rows: gl.tuple,
-    piece: gl.tuple,
+    split: gl.tuple,
     LAYOUT: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    kv_head, first_tile, stop_tile = piece[1], piece[2], piece[3]
+    kv_head, first_tile, stop_tile = split[1], split[2], split[3]
     QUERIES: gl.constexpr = CONFIG.queries
     HEAD_DIM: gl.constexpr = LAYOUT.head_dim
     LOADED: gl.constexpr = CONFIG.layouts.loaded_queries
@@ -62,9 +62,9 @@ def attend_piece(
         gl.zeros([QUERIES, 1], gl.float32, PRODUCT),
     )
     if first_tile < stop_tile:
-        sums = _add_tiles(sums, queries, view, cache, scoring, rows, piece, LAYOUT, CONFIG)
+        sums = _add_tiles(sums, queries, view, cache, scoring, rows, split, LAYOUT, CONFIG)
     column = axes(QUERIES, HEAD_DIM, PRODUCT)[1]
-    finish(sums, places, column, piece, result, partials, CONFIG.group_size * LAYOUT.kv_heads)
+    finish(sums, places, column, split, result, partials, LAYOUT, CONFIG)
 
 
 @gluon.jit
@@ -75,12 +75,12 @@ def _add_tiles(
     cache: gl.tuple,
     scoring: gl.tuple,
     rows: gl.tuple,
-    piece: gl.tuple,
+    split: gl.tuple,
     LAYOUT: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
     weighted, peak, totals = sums
-    table, kv_head, first_tile, stop_tile = piece[0], piece[1], piece[2], piece[3]
+    table, kv_head, first_tile, stop_tile = split[0], split[1], split[2], split[3]
     LAYOUTS: gl.constexpr = CONFIG.layouts
     inner_first, inner_stop = inner_tiles(rows, CONFIG.tile)
     no_products = gl.full([CONFIG.queries, CONFIG.tile], 0.0, gl.float32, LAYOUTS.product)

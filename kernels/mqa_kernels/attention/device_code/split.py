@@ -1,4 +1,4 @@
-"""One program's work: some causal rows and one KV head, against a run of key tiles."""
+"""One program's work: some causal rows and one KV head, against some tiles of keys."""
 
 import triton
 import triton.language as tl
@@ -17,24 +17,23 @@ from mqa_kernels.attention.device_code.tiles import load_tile
 
 
 @triton.jit
-def attend_piece(
+def attend_split(
     q: tl.tensor,
     cache: tl.tuple,
     scoring: tl.tuple,
     result: tl.tuple,
     partials: tl.tuple,
     rows: tl.tuple,
-    piece: tl.tuple,
+    split: tl.tuple,
     LAYOUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
     """`rows` is the first row, the count, the first's end, the first new token and the window."""
-    table, kv_head, first_tile, stop_tile = piece[0], piece[1], piece[2], piece[3]
+    table, kv_head, first_tile, stop_tile = split[0], split[1], split[2], split[3]
     QUERIES: tl.constexpr = CONFIG.queries
-    HEAD_DIM: tl.constexpr = LAYOUT.head_dim
     TOTALS: tl.constexpr = CONFIG.tile if CONFIG.keys_on_m else 1
 
-    dim = tl.arange(0, HEAD_DIM)[None, :]
+    dim = tl.arange(0, CONFIG.padded_dim)[None, :]
     places = place_queries(tl.arange(0, QUERIES), rows, kv_head, LAYOUT, CONFIG)
     queries, factor = load_queries(q, places, dim, LAYOUT, CONFIG)
     work = (queries, view_of(factor, places, rows, scoring), table, kv_head)
@@ -45,7 +44,7 @@ def attend_piece(
     inner_count = inner_stop - inner_first
 
     sums = (
-        tl.zeros([QUERIES, HEAD_DIM], tl.float32),
+        tl.full([QUERIES, CONFIG.padded_value_dim], 0, tl.float32),
         tl.full([QUERIES], NO_PEAK, tl.float32),
         tl.zeros([QUERIES, TOTALS], tl.float32),
     )
@@ -54,7 +53,8 @@ def attend_piece(
     for edge in tl.range(first_tile, stop_tile - inner_count, num_stages=1):
         outer = tl.where(edge < inner_first, edge, edge + inner_count)
         sums = _add_tile(sums, work, rows, cache, scoring, outer, True, LAYOUT, CONFIG)
-    finish(sums, places, dim, piece, result, partials, CONFIG.group_size * LAYOUT.kv_heads)
+    column = tl.arange(0, CONFIG.padded_value_dim)[None, :]
+    finish(sums, places, column, split, result, partials, LAYOUT, CONFIG)
 
 
 @triton.jit
