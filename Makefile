@@ -21,8 +21,8 @@ test-gpu: $(VENV)/.with-test
 
 # Without its cache, PyTorch allocates each tensor alone, so that its bounds are known.
 test-sanitizer: $(VENV)/.with-test
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -m gpu tests/kernels \
-		-k "golden or empty or stale or stores_stop or table_is_read or lengths_around or hopper or ties"
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -m gpu tests/kernels tests/aiter \
+		-k "hostile or golden or empty or stale or stores_stop or table_is_read or lengths_around or hopper or ties"
 
 test-compile-sample: ONLY = -m sample
 # With the installed Triton, and then with the oldest that pyproject.toml allows.
@@ -58,7 +58,7 @@ stubs: $(VENV)/.with-lint
 
 benchmark: $(VENV)/.with-benchmark
 	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/peers.txt
-	for family in logits select attention transport; do \
+	for family in logits select attention engine transport; do \
 		PATH=$(abspath $(BIN)):$$PATH python -m benchmarks.$$family || exit; \
 	done
 

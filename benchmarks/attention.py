@@ -112,7 +112,7 @@ class Batch:
         plan = plan_attention(cache, self.rows, heads=w.heads, window=w.window, **options)
         return lambda: attend(self.q, cache, plan, scoring).output
 
-    def flashinfer(self, backend: str = "fa2") -> Run:
+    def flashinfer(self, backend: str = "fa2", *, plans_each_call: bool = False) -> Run:
         import flashinfer
 
         w, lens = self.workload, torch.tensor(self.workload.lens)
@@ -144,6 +144,11 @@ class Batch:
                 self._scratch(), "NHD", use_tensor_cores=True
             )
             wrapper.plan(*pages, *shape, **options)
+            if plans_each_call:
+                return lambda: (
+                    wrapper.plan(*pages, *shape, **options)
+                    or wrapper.run(self.q, (self.keys, self.values))
+                )
         return lambda: wrapper.run(self.q, (self.keys, self.values))
 
     def xqa(self) -> Run:

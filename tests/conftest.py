@@ -69,6 +69,20 @@ def target(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def kernel_target(target):
+    if target.backend == "torch":
+        pytest.skip("the torch back end has no planning kernels")
+    return target
+
+
+@pytest.fixture(scope="session")
+def triton_target(kernel_target):
+    if kernel_target.backend != "triton":
+        pytest.skip("every back end has the same planning kernels")
+    return kernel_target
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

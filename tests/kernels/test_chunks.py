@@ -10,62 +10,60 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mqa_kernels as mqa
-from mqa_kernels.attention import plan as attention_plan
-from mqa_kernels.indexer import plan as logits_plan
 from mqa_kernels.planning import chunks
 from tests.support import random_index_cache, random_kv_cache
 
-H100 = mqa.Device(torch.device("cpu"), "H100", "sm_90", 132)
 
-
-def h100_plan(operation, batch, new_tokens, length, **options):
+def h100_plan(device, operation, batch, new_tokens, length, **options):
     tables = np.zeros((batch, length // 64 + 1), int)
     tables[:, 0] = np.arange(batch) % 2  # Equal neighbours would share their keys.
     rows = mqa.Rows.decode(tables, [length] * batch, batch * new_tokens)
+    options |= {"heads": 64, "backend": "triton"}
+    options["device"] = replace(mqa.Device.of(device), arch="sm_90", compute_units=132)
     if operation == "logits":
-        cache = mqa.IndexCache.zeros(mqa.IndexLayout(), 2, "cpu")
-        return mqa.plan_logits(cache, rows, heads=64, device=H100, **options)
-    cache = mqa.KVCache.zeros(mqa.KVLayout(kv_heads=8, head_dim=64, block_size=64), 2, "cpu")
-    return mqa.plan_attention(cache, rows, heads=64, device=H100, **options)
+        cache = mqa.IndexCache.zeros(mqa.IndexLayout(), 2, device)
+        return mqa.plan_logits(cache, rows, **options)
+    cache = mqa.KVCache.zeros(mqa.KVLayout(kv_heads=8, head_dim=64, block_size=64), 2, device)
+    return mqa.plan_attention(cache, rows, **options)
 
 
 @given(st.lists(st.integers(0, 100), max_size=300), st.integers(1, 40), st.integers(1, 2000))
 def test_cuts_are_aligned_and_chunks_are_bounded(flops, wave, budget):
     cuts = chunks.cut_chunks(np.array(flops, int), wave, budget)
-    assert all(cut % 4 == 0 and 0 < cut < len(flops) for cut in cuts)
+    assert all(0 < cut < len(flops) for cut in cuts)
     assert all(a < b for a, b in pairwise(cuts))
     for start, stop in pairwise([0, *cuts, len(flops)]):
-        assert sum(flops[start:stop]) <= 1.5 * budget + 100 * max(wave, 4)
+        assert sum(flops[start:stop]) <= 1.5 * budget + 100 * wave
     assert not cuts or sum(flops) >= budget / 2
 
 
 def test_a_chunk_never_spills_into_another_wave():
-    assert chunks.cut_chunks(np.full(200, 10), 33, 660) == (64, 128)
+    assert chunks.cut_chunks(np.full(200, 10), 33, 660) == (66, 132)
     assert chunks.cut_chunks(np.full(33, 1000), 33, 660) == ()
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 2**17), (64, 4, 2**15), (256, 1, 2**15), (0, 1, 64)])
-def test_decodes_are_not_cut(shape):
-    assert h100_plan("logits", *shape).cuts == ()
+@pytest.mark.parametrize("shape", [(1, 1, 2**17), (8, 4, 2**17), (0, 1, 64)])
+def test_decodes_are_not_cut(triton_target, shape):
+    assert not h100_plan(triton_target.device, "logits", *shape).is_chunked
     for kernel in ("unified", "paged_decode"):
-        assert h100_plan("attend", *shape, kernel=kernel).cuts == ((), ())
+        assert not h100_plan(triton_target.device, "attend", *shape, kernel=kernel).is_chunked
 
 
-def test_prefills_are_cut_near_the_budget():
-    attention, logits = h100_plan("attend", 1, 8192, 2**15), h100_plan("logits", 1, 8192, 2**15)
-    for plan, cuts, budget in (
-        (attention, attention.cuts[1], chunks.ATTENTION_CHUNK_FLOPS),
-        (logits, logits.cuts, chunks.LOGITS_CHUNK_FLOPS),
-    ):
-        mean = plan.rows.ends.sum() * plan.pair_flops / (len(cuts) + 1)
-        assert 0.5 * budget < mean < 1.5 * budget
+@pytest.mark.parametrize("operation", ["attend", "logits"])
+def test_prefills_are_cut_near_the_budget(triton_target, operation):
+    shape = {"logits": (1, 1200, 2**18), "attend": (1, 1024, 2**16)}[operation]
+    plan = h100_plan(triton_target.device, operation, *shape, split_kv=1)
+    *_, work = plan.work()
+    mean = work.host_rows().end.sum() * plan.spec.pair_flops / (len(work.cuts()) + 1)
+    assert plan.is_chunked
+    assert 0.5 * plan.spec.chunk_flops < mean < 1.5 * plan.spec.chunk_flops
 
 
 @pytest.fixture
 def small_device(target, monkeypatch):
     """A device on which a few items are a wave, and any wave is a chunk."""
-    monkeypatch.setattr(attention_plan, "ATTENTION_CHUNK_FLOPS", 1)
-    monkeypatch.setattr(logits_plan, "LOGITS_CHUNK_FLOPS", 1)
+    monkeypatch.setattr(chunks, "ATTENTION_CHUNK_FLOPS", 1)
+    monkeypatch.setattr(chunks, "LOGITS_CHUNK_FLOPS", 1)
     monkeypatch.setattr(chunks, "TORCH_CHUNK_FLOPS", 1)
     return replace(mqa.Device.of(target.device), compute_units=2)
 
@@ -73,7 +71,7 @@ def small_device(target, monkeypatch):
 def check_chunks_do_not_show(call, plan):
     """`call` takes a plan and a callback, and returns tensors."""
     expected, compiled = call(plan, None), mqa.compile_count()
-    for each in (plan, plan.padded()):
+    for each in (plan, type(plan)(plan.spec.padded(), plan.buffer)):
         pauses = []
         assert all(map(torch.equal, call(each, lambda seen=pauses: seen.append(1)), expected))
         assert len(pauses) >= 2

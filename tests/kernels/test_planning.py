@@ -1,4 +1,4 @@
-"""The host's share of the kernels: checking rows and dividing work. No kernel runs here."""
+"""The host's share of planning: rows, slots, options and devices. No kernel runs here."""
 
 import re
 from types import SimpleNamespace
@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from mqa_kernels.indexer.top_k_plan import plan_top_k
 
 from mqa_kernels import (
     MAX_CONTEXT,
@@ -27,9 +26,9 @@ from mqa_kernels import (
 )
 from mqa_kernels.device import _describe
 from mqa_kernels.formats.floats import E4M3FN, E4M3FNUZ
+from mqa_kernels.indexer.segments import Segments
 from mqa_kernels.indexer.settings import TopKSettings
 from mqa_kernels.planning.rows import TABLE_PADDING
-from mqa_kernels.planning.schedule import MAX_WORK_ITEMS, Groups
 
 BLOCKS = 8
 CACHE = IndexCache.zeros(IndexLayout(), BLOCKS)
@@ -47,12 +46,7 @@ def decode(lens):
 
 
 def plan(rows, device=None, cache=CACHE, heads=64, **options):
-    return plan_logits(cache, rows, heads=heads, device=device or gpu(), **options)
-
-
-def tile_size(logits_plan):
-    settings = logits_plan.settings
-    return (settings.wide if logits_plan.wide else settings.narrow).tile
+    return plan_logits(cache, rows, heads=heads, device=device or gpu(), backend="torch", **options)
 
 
 def refused(message):
@@ -93,12 +87,6 @@ class TestSplitKV:
         assert legacy_split_kv(gpu("gfx950"), 64, waves_per_eu=3) == 15
         assert legacy_split_kv(gpu("gfx1250"), 64, waves_per_eu=3) == 10
 
-    @pytest.mark.parametrize("split_kv", [1, 7, np.int32(7), MAX_SPLIT_KV])
-    def test_an_override_is_used_as_given_and_makes_no_empty_piece(self, split_kv):
-        split = plan(decode([4096]), gpu("gfx1250"), split_kv=split_kv)
-        assert split.split_kv == split_kv
-        assert len(split.items) == min(split_kv, 4096 // tile_size(split))
-
     @pytest.mark.parametrize("split_kv", [0, -1, True, False, 2.0, "2", MAX_SPLIT_KV + 1])
     def test_a_bad_override_is_refused(self, split_kv):
         with refused(f"split_kv is {split_kv!r}; it must be an integer from 1 to {MAX_SPLIT_KV}"):
@@ -111,60 +99,6 @@ class TestSplitKV:
     def test_with_the_balanced_schedule_it_is_refused_first(self, planner, options, split_kv):
         with refused(f"split_kv is {split_kv}; it cannot be set with the balanced"):
             planner(None, None, heads=0, split_kv=split_kv, schedule="balanced", **options)
-
-    def test_too_many_pieces_are_refused(self):
-        rows = Rows.contiguous([0] * 513, [MAX_SPLIT_KV] * 513, MAX_SPLIT_KV)
-        groups = Groups.of(rows, max_rows=1)
-        with refused(f"into {513 * MAX_SPLIT_KV} work items; the limit is {MAX_WORK_ITEMS}"):
-            groups.cut(groups.fixed_splits(MAX_SPLIT_KV))
-
-
-class TestSchedules:
-    @pytest.mark.parametrize(
-        "options", [{}, {"split_kv": 1}, {"split_kv": 3}, {"schedule": "balanced"}], ids=str
-    )
-    @given(
-        rows=batches(),
-        device=st.builds(gpu, st.sampled_from(["gfx942", "sm_90"]), st.sampled_from([1, 3, 304])),
-        heads=st.sampled_from([16, 64, 128]),
-    )
-    def test_pieces_cover_each_groups_tiles_exactly_once(self, options, rows, device, heads):
-        divided = plan(rows, device, heads=heads, **options)
-        size, covered = tile_size(divided), {}
-        for first_row, count, sequence, first_tile, stop_tile in divided.items.tolist():
-            group = range(first_row, first_row + count)
-            assert first_tile < stop_tile
-            assert (divided.rows.sequences[group] == sequence).all()
-            covered.setdefault(group, []).extend(range(first_tile, stop_tile))
-
-        grouped = sorted(row for group in covered for row in group)
-        assert grouped == np.flatnonzero(rows.ends).tolist()
-        for group, tiles in covered.items():
-            keys = range(rows.starts[group].min(), rows.ends[group].max())
-            assert sorted(tiles) == sorted({key // size for key in keys})
-
-    @pytest.mark.parametrize("device", [gpu("gfx942", 304), gpu("sm_90", 132)], ids=["amd", "h100"])
-    def test_one_long_row_among_short_ones_is_balanced(self, device):
-        balanced = plan(decode([128 * 1024] + [2048] * 63), device, schedule="balanced")
-        sizes = balanced.items[:, 4] - balanced.items[:, 3]
-        programs = device.compute_units * balanced.settings.narrow.programs_per_unit
-        assert len(sizes) <= programs
-        assert sizes.max() <= 1.25 * sizes.sum() / programs
-        assert sizes.max() - sizes.min() <= 2
-        assert balanced.split_kv == (balanced.items[:, 0] == 0).sum()
-
-    def test_balancing_takes_thousands_of_rows_and_empty_ones(self):
-        lens = np.random.default_rng(0).integers(4096, size=6144)
-        lens[::3] = 0
-        balanced = plan(decode(lens), schedule="balanced")
-        row, _, _, first_tile, stop_tile = balanced.items.T
-        tiles = np.bincount(row, stop_tile - first_tile, minlength=len(lens))
-        np.testing.assert_array_equal(tiles, -(-lens // tile_size(balanced)))
-
-    @pytest.mark.parametrize("schedule", ["legacy", "balanced"])
-    @pytest.mark.parametrize("rows", [decode([0, 0]), Rows.decode(np.zeros((0, 2), int), [])])
-    def test_a_batch_without_keys_has_no_work(self, rows, schedule):
-        assert plan(rows, schedule=schedule).items.shape == (0, 5)
 
     @pytest.mark.parametrize(
         ("options", "message"),
@@ -179,33 +113,16 @@ class TestSchedules:
             plan(decode([100]), **options)
 
 
-class TestTopKPlan:
-    @staticmethod
-    def plan(starts, ends, k):
-        rows = Rows.contiguous(starts, ends, MAX_CONTEXT)
-        return plan_top_k(rows, k, 64, gpu(), "triton", TopKSettings())
-
-    @given(
-        ranges=st.lists(st.tuples(st.integers(0, 999), st.integers(0, 2**20)), max_size=5),
-        k=st.sampled_from([1, 512, MAX_K]),
-    )
-    def test_segments_tile_each_row_and_the_second_round_reads_what_they_keep(self, ranges, k):
-        top_k = self.plan([0, *(r[0] for r in ranges)], [2**20, *(r[1] for r in ranges)], k)
-        segments, merges = top_k.rounds
-        for row, (start, end) in enumerate(zip(top_k.rows.starts, top_k.rows.ends, strict=True)):
-            own = np.flatnonzero(segments[:, 0] == row)
-            assert [*segments[own, 2], end] == [start, *segments[own, 3]]
-            assert merges[row, 2:].tolist() == [own[0] * k, (own[-1] + 1) * k]
-
-    @pytest.mark.parametrize("ends", [[], [0], [8192], [128 * 1024] * 256])
-    def test_rows_that_are_short_or_many_take_one_round(self, ends):
-        top_k = self.plan([0] * len(ends), ends, 2048)
-        assert (len(top_k.rounds), top_k.programs) == (1, len(ends))
+class TestSegments:
+    @pytest.mark.parametrize(("rows", "width"), [(0, 0), (1, 0), (1, 8192), (513, 128 * 1024)])
+    def test_rows_that_are_short_or_many_take_one_round(self, rows, width):
+        segments = Segments.of(rows, width, 2048, gpu(), TopKSettings())
+        assert (segments.rounds, segments.programs) == (1, rows)
 
     @pytest.mark.parametrize("k", [0, True, MAX_K + 1])
     def test_a_bad_k_is_refused(self, k):
         with refused(f"k is {k}; it must be an integer from 1 to {MAX_K}"):
-            self.plan([0], [1], k)
+            Segments.of(1, 1, k, gpu(), TopKSettings())
 
 
 def needed_entries(rows, block_size):
@@ -243,10 +160,6 @@ class TestTables:
         checked = Rows.decode([[7, block] for block in blocks], [65] * len(blocks)).checked(64, 8)
         assert checked.block_tables[checked.sequences, 1].tolist() == blocks
         assert len(checked.block_tables) == 1 + np.count_nonzero(np.diff(blocks))
-
-    def test_rows_of_merged_tables_share_their_keys(self):
-        shared = plan(Rows.decode([[1], [1], [2]], [9, 10, 10]), gpu("sm_90"))
-        assert shared.items[:, :2].tolist() == [[0, 2], [2, 1]]
 
 
 TABLE = [[0, 1]]

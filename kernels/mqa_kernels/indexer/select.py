@@ -1,7 +1,7 @@
 """The indexer's whole job: score a batch and keep each row's best keys, in bounded memory."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -76,7 +76,7 @@ def plan_select(
     size = _even_share(count, scratch_bytes // row_bytes)
     spans = (range(first, min(first + size, count)) for first in range(0, max(1, count), size))
     divisions = tuple(replace(division, rows=span, max_groups=len(span)) for span in spans)
-    changed = {
+    changed: dict[str, Any] = {
         "batch": replace(whole.batch, divisions=divisions),
         "counts": tuple(division.capacity for division in divisions),
         "width": _aligned(whole.width),

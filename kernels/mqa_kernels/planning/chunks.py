@@ -30,7 +30,8 @@ def cut_chunks(flops: Indices, wave: int, budget: int) -> tuple[int, ...]:
     A chunk is the whole waves nearest to `budget`, and one at the least. A short rest joins it.
     """
     done = np.append(0, flops.cumsum(dtype=np.float64))
-    cuts, start = [], 0
+    cuts: list[int] = []
+    start = 0
     while True:
         fitting = int(np.searchsorted(done, done[start] + budget, side="right")) - 1 - start
         start += max(1, round(fitting / wave)) * wave

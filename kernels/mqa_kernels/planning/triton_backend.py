@@ -54,16 +54,17 @@ def fill(arrays: Arrays, rows: DeviceRows, batch: Batch) -> None:
     if not batch.has_items:
         return
 
-    # The interpreter scans one element at a time.
-    tile = 32 if is_interpreted() else 512
+    # The interpreter runs one program, and scans one element, at a time.
+    tile, programs = (32, 1) if is_interpreted() else (512, device.compute_units)
     settings = LaunchSettings(num_warps=max(1, tile // device.lanes))
     config = ScheduleConfig(softmax, tile)
     for division, counts, scheduled in zip(
         batch.divisions, arrays.counts, arrays.scheduled, strict=True
     ):
+        grid = min(triton.cdiv(len(scheduled.items), tile), programs)
         own, sizes = division.rows, division.group_sizes
         launch(
-            schedule_kernel, triton.cdiv(len(scheduled.items), tile), device, settings,
+            schedule_kernel, grid, device, settings,
             counts, *scheduled, arrays.rows[own.start : own.stop], len(own), division.group_rows,
             sizes.start, sizes.stop - 1, division.max_groups, division.spare_items, division.tile,
             division.split_kv, division.wave, division.overhead_tiles, config,

@@ -1,6 +1,6 @@
 """The kernel that divides checked rows into work items.
 
-Each program writes its own stretch of the items. All work out the same groups and splits first,
+Each program writes its own share of the items. All work out the same groups and splits first,
 and store the same values, which spares them any waiting for each other.
 """
 
@@ -210,23 +210,26 @@ def _write_items(
     most: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0) * CONFIG.tile + tl.arange(0, CONFIG.tile)
-    # Last rows first: in a prefill they are the longest, and short items should fill the last wave.
-    number = item_count - 1 - index
-    exists, owner, span = number >= 0, index * 0, group_count
-    while span > 1:
-        middle = owner + span // 2
-        owner = tl.where(tl.load(first_items + middle) <= number, middle, owner)
-        span -= span // 2
-    group = load_item(groups, owner, exists)
-    split = tl.where(exists, number - tl.load(first_items + owner, exists, other=0), 0)
-    tiles = group.stop_tile - group.first_tile
-    splits = _splits(tiles, size, most)
-    first_tile = group.first_tile + split * (tiles // splits) + tl.minimum(split, tiles % splits)
-    stop_tile = first_tile + tiles // splits + (split < tiles % splits)
-    first_partial = group.first_partial + split if CONFIG.softmax else split
-    item = _item(group, first_tile, stop_tile, first_partial, splits)
-    store_line(items + index * ITEM, item, index < capacity)
+    for base in range(tl.program_id(0) * CONFIG.tile, capacity, tl.num_programs(0) * CONFIG.tile):
+        index = base + tl.arange(0, CONFIG.tile)
+        # Last rows first: a prefill's are its longest, and short items should fill the last wave.
+        number = item_count - 1 - index
+        exists, owner, span = number >= 0, index * 0, group_count
+        while span > 1:
+            middle = owner + span // 2
+            owner = tl.where(tl.load(first_items + middle) <= number, middle, owner)
+            span -= span // 2
+        group = load_item(groups, owner, exists)
+        split = tl.where(exists, number - tl.load(first_items + owner, exists, other=0), 0)
+        tiles = group.stop_tile - group.first_tile
+        splits = _splits(tiles, size, most)
+        first_tile = (
+            group.first_tile + split * (tiles // splits) + tl.minimum(split, tiles % splits)
+        )
+        stop_tile = first_tile + tiles // splits + (split < tiles % splits)
+        first_partial = group.first_partial + split if CONFIG.softmax else split
+        item = _item(group, first_tile, stop_tile, first_partial, splits)
+        store_line(items + index * ITEM, item, index < capacity)
 
 
 @triton.jit
