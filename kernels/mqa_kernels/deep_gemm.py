@@ -7,12 +7,11 @@ from typing import Any, TypeAlias
 
 import torch
 
-from mqa_kernels.aiter.arguments import check_count
+from mqa_kernels.aiter.arguments import current_units
 from mqa_kernels.aiter.fp8_logits import ragged_logits
 from mqa_kernels.aiter.index_cache import wrap_index_cache
 from mqa_kernels.aiter.logits import decode_rows, new_logits, score
 from mqa_kernels.checks import check_choice, check_int, check_tensor
-from mqa_kernels.device import Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.floats import FP8_BY_DTYPE
 from mqa_kernels.operators import operator
@@ -34,7 +33,7 @@ _FP4_DTYPES = (torch.int8, torch.uint8)
 
 
 def get_num_sms() -> int:
-    return Device.of("cuda" if torch.cuda.is_available() else "cpu").compute_units
+    return current_units()
 
 
 def get_paged_mqa_logits_metadata(
@@ -77,19 +76,24 @@ def fp8_fp4_paged_mqa_logits(
     schedule_meta: torch.Tensor | None,
     max_context_len: int,
     clean_logits: bool = False,
-    logits_dtype: torch.dtype = torch.float32,
+    logits_dtype: torch.dtype | None = None,
     indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """As `fp8_paged_mqa_logits`, in FP8 or FP4. An FP4 cache is `[..., head_dim / 2 + 4]`."""
+    """As `fp8_paged_mqa_logits`, in FP8 or FP4. An FP4 cache is `[..., head_dim / 2 + 4]`.
+
+    `logits_dtype` is float32 by default, or bfloat16 if the weights are.
+    """
     values, scales = _unpack("q", q)
-    if values.ndim != 4 or not isinstance(max_context_len, int) or max_context_len < 0:
+    # These checks run at every call, even a replayed one, so the quick form comes first.
+    is_width = isinstance(max_context_len, int) and 0 <= max_context_len <= MAX_CONTEXT
+    if values.ndim != 4 or not is_width:
         check_tensor("q", values, ("batch", "next_n", "heads", "head_dim"), [values.dtype])
         check_int("max_context_len", max_context_len, 0, MAX_CONTEXT)
     out = new_logits(values, values.shape[0] * values.shape[1], max_context_len)
     _fp8_fp4_paged_mqa_logits(
         out, values, scales, kv_cache, weights, context_lens, block_table, clean_logits
     )
-    return _converted(out, logits_dtype)
+    return _converted(out, logits_dtype, weights)
 
 
 @operator("out")
@@ -105,18 +109,8 @@ def _fp8_fp4_paged_mqa_logits(
 ) -> None:
     rows = decode_rows(q, "block_table", block_table, context_lens)
     cache = wrap_index_cache(kv_cache, q.shape[3], False, flavour=q.dtype)
-    q_scales = None if q_scales is None else q_scales.flatten(0, 1)
-    score(
-        out,
-        q.flatten(0, 1),
-        q_scales,
-        weights,
-        cache,
-        rows,
-        out.shape[1],
-        clean,
-        keys_name="max_context_len",
-    )
+    q, q_scales = q.flatten(0, 1), None if q_scales is None else q_scales.flatten(0, 1)
+    score(out, q, q_scales, weights, cache, rows, out.shape[1], clean, keys_name="max_context_len")
 
 
 def fp8_mqa_logits(
@@ -145,7 +139,7 @@ def fp8_fp4_mqa_logits(
     cu_seq_len_k_end: torch.Tensor,
     clean_logits: bool | int = True,
     max_seqlen_k: Any = 0,
-    logits_dtype: torch.dtype = torch.float32,
+    logits_dtype: torch.dtype | None = None,
     schedule_meta: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """As `fp8_mqa_logits`, in FP8 or FP4.
@@ -160,12 +154,12 @@ def fp8_fp4_mqa_logits(
     check_tensor("q", values, ("rows", "heads", "head_dim"), [values.dtype])
     if key_scales is None:
         raise InvalidArgument("kv has no scales; it must be a pair of values and scales")
-    width = check_count("max_seqlen_k", max_seqlen_k) if max_seqlen_k else keys.shape[0]
+    width = check_int("max_seqlen_k", max_seqlen_k, 0, MAX_CONTEXT) or keys.shape[0]
     out, bounds = new_logits(values, values.shape[0], width), (cu_seq_len_k_start, cu_seq_len_k_end)
     ragged_logits(
         out, values, scales, keys, key_scales, weights, *bounds, clean_logits, max_seqlen_k > 0
     )
-    return _converted(out, logits_dtype)
+    return _converted(out, logits_dtype, weights)
 
 
 def _unpack(name: str, given: Quantised) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -184,11 +178,11 @@ def _unpack(name: str, given: Quantised) -> tuple[torch.Tensor, torch.Tensor | N
     return values.view(torch.uint8), scales.unsqueeze(-1).contiguous().view(torch.uint8)
 
 
-def _converted(logits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if dtype == torch.float32:
+def _converted(
+    logits: torch.Tensor, dtype: torch.dtype | None, weights: torch.Tensor
+) -> torch.Tensor:
+    if dtype == torch.float32 or (dtype is None and weights.dtype != torch.bfloat16):
         return logits
-    check_choice("logits_dtype", dtype, (torch.float32, torch.bfloat16))
-    strides = logits.stride()
-    return torch.empty_strided(logits.shape, strides, dtype=dtype, device=logits.device).copy_(
-        logits
-    )
+    check_choice("logits_dtype", dtype or torch.bfloat16, (torch.float32, torch.bfloat16))
+    rows, width = logits.shape
+    return new_logits(logits, rows, width, torch.bfloat16).copy_(logits)

@@ -1,9 +1,19 @@
 import pytest
 
+from mqa_kernels import Device
+from mqa_kernels.operators import forget_recordings
+from tests.aiter.support import GPU
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+
+@pytest.fixture(params=["cpu", GPU])
+def device(request, monkeypatch):
+    """With "interpreter", CPU tensors take the path that a GPU's do."""
+    monkeypatch.delenv("MQA_KERNELS_CHECK", raising=False)
+    forget_recordings()
+    if request.param != "interpreter":
+        return request.param
+    monkeypatch.setattr(Device, "backends", ("triton", "torch"))
+    return "cpu"
 
 
 @pytest.fixture

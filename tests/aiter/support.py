@@ -5,6 +5,13 @@ from mqa_kernels import InvalidArgument
 
 UNTOUCHED = 7.0
 
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+INTERPRETER = pytest.param("interpreter", marks=pytest.mark.interpreter)
+everywhere = pytest.mark.parametrize("device", ["cpu", INTERPRETER, GPU], indirect=True)
+"""For a test that is small enough for Triton's interpreter too."""
+in_kernels = pytest.mark.parametrize("device", [INTERPRETER, GPU], indirect=True)
+"""For a test of what the kernels do with values that the host has not checked."""
+
 
 def ints(values, device="cpu"):
     return torch.tensor(values, dtype=torch.int32, device=device)
@@ -20,8 +27,12 @@ def strided(tensor):
     return torch.stack([raw, torch.zeros_like(raw)], dim=-1)[..., 0].view(tensor.dtype)
 
 
+def _bytes(tensor):
+    return torch.atleast_1d(tensor).cpu().contiguous().view(torch.uint8)
+
+
 def same_bytes(actual, expected):
-    return torch.equal(*(x.cpu().contiguous().view(torch.uint8) for x in (actual, expected)))
+    return torch.equal(_bytes(actual), _bytes(expected))
 
 
 def assert_refused(function, arguments, message):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from mqa_kernels import IndexLayout, aiter, quantize_queries
+from tests.aiter.engines.index import shuffled_scales
 from tests.aiter.support import UNTOUCHED, assert_refused, ints, strided, untouched
 from tests.support import Golden, assert_logits
 
@@ -29,12 +30,6 @@ def schedule(arguments):
     windows = (arguments[key] for key in ("row_to_batch", "local_starts", "local_ends"))
     _, cta_info, count = aiter.compute_prefill_schedule(*windows, 256, 512, width)
     return {"cta_info": cta_info, "n_ctas": count}
-
-
-def shuffled_scales(scales):
-    """AITER's arrangement of `[..., heads, 4]`, with NaN as padding."""
-    padded = torch.nn.functional.pad(scales, (0, 0, 0, -scales.shape[-2] % 64), value=255)
-    return padded.unflatten(-2, (-1, 16)).transpose(-1, -3).unsqueeze(-4)
 
 
 @pytest.mark.parametrize("name", CASES)

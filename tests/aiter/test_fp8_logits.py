@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from mqa_kernels import MAX_SPLIT_KV, aiter, plan_logits
+from mqa_kernels import MAX_SPLIT_KV, LogitsPlan, aiter
 from mqa_kernels.aiter import deepgemm_fp8_paged_mqa_logits as paged_logits
-from tests.aiter.support import UNTOUCHED, assert_refused, ints, strided, untouched
+from tests.aiter.support import UNTOUCHED, assert_refused, everywhere, ints, strided, untouched
 from tests.support import FN, FNUZ, Golden, assert_logits, golden_names
 
 
@@ -43,13 +43,13 @@ def ragged_case(name="fp8_ragged", device="cpu"):
 @pytest.fixture
 def plans(monkeypatch):
     """The plans that calls make, since no result shows how the work was divided."""
-    made = []
+    made, make = [], LogitsPlan.of
 
-    def recording(*args, **kwargs):
-        made.append(plan_logits(*args, **kwargs))
+    def recording(spec, rows):
+        made.append(make(spec, rows))
         return made[-1]
 
-    monkeypatch.setattr(aiter.logits, "plan_logits", recording)
+    monkeypatch.setattr(LogitsPlan, "of", recording)
     return made
 
 
@@ -65,23 +65,40 @@ def test_paged_golden_under_every_schedule(device, fp8_tolerance, name):
 @pytest.mark.parametrize(
     ("options", "split_kv"),
     [
-        ({"TotalCuCount": 256}, 90),
-        ({"TotalCuCount": 304, "WavePerEU": 1}, 50),
-        ({"TotalCuCount": 4}, 10),
-        ({"TotalCuCount": 10**6}, MAX_SPLIT_KV),
         ({"TotalCuCount": 256, "SplitKV": 7}, 7),
         ({"SplitKV": 10**30}, MAX_SPLIT_KV),
     ],
 )
-def test_the_split_is_the_callers_or_the_formulas(plans, options, split_kv):
+def test_a_split_is_the_callers(plans, options, split_kv):
     paged(paged_case()[1], **options)
     assert [(plan.schedule, plan.split_kv) for plan in plans] == [("legacy", split_kv)]
 
 
-def test_a_split_is_clamped_to_the_limit_on_work_items(plans, monkeypatch):
-    monkeypatch.setattr(aiter.fp8_logits, "MAX_WORK_ITEMS", 12)
-    paged(paged_case()[1], SplitKV=100)
-    assert plans[0].split_kv == 2
+@pytest.mark.parametrize("hints", [{}, {"TotalCuCount": 304, "WavePerEU": 1}])
+def test_without_a_split_the_work_is_balanced(plans, hints):
+    paged(paged_case()[1], **hints)
+    assert [plan.schedule for plan in plans] == ["balanced"]
+
+
+@everywhere
+def test_a_split_is_clamped_to_the_limit_on_work_items(device, fp8_tolerance, plans, monkeypatch):
+    monkeypatch.setattr("mqa_kernels.planning.schedule.MAX_WORK_ITEMS", 8)
+    expected, arguments = paged_case(device=device)
+    assert_logits(paged(arguments, SplitKV=100), expected, fp8_tolerance)
+    assert plans[0].spec.counts[0].items == 8
+
+
+def test_a_row_may_end_below_0(device):
+    _, arguments = paged_case("fp8_paged_block64", device)
+    actual = paged(arguments, context_lens=ints([[-3], [2], [0]], device))
+    assert actual.isfinite().sum(1).tolist() == [0, 2, 0]
+
+
+def test_tables_and_lengths_may_have_spare_rows(device):
+    _, arguments = paged_case(device=device)
+    names = ("context_lens", "kv_indices")
+    longer = {name: torch.cat([arguments[name], arguments[name] + 9999]) for name in names}
+    assert torch.equal(paged(arguments, **longer), paged(arguments))
 
 
 def test_a_varctx_schedule_is_balanced_and_goes_on_past_an_empty_sequence(plans):
@@ -138,6 +155,7 @@ def test_a_typed_cache_keeps_its_own_flavour():
     assert torch.equal(actual, 2 * expected)
 
 
+@everywhere
 def test_an_empty_batch(device):
     _, arguments = paged_case(device=device)
     names = ("q_fp8", "weights", "out_logits", "context_lens", "kv_indices")
@@ -157,7 +175,7 @@ def test_an_empty_batch(device):
         ({"q_fp8": torch.ones(3, 2, 64, 128)}, "the dtype of q_fp8"),
         ({"weights": torch.ones(6, 32)}, r"weights has shape \[6, 32\]"),
         ({"kv_indices": ints([[9] * 5] * 3)}, "is 9; it must be from 0 to 8"),
-        ({"kv_indices": ints([[0] * 5] * 6)}, r"kv_indices has shape \[6, 5\]"),
+        ({"kv_indices": ints([[0] * 5] * 2)}, r"kv_indices has shape \[2, 5\]"),
         ({"kv_cache": torch.zeros(9, 64, 1, 128).byte()}, "must be 132 or more"),
         ({"kv_cache": torch.zeros(9, 64, 1, 144).byte()[..., :132]}, "must be contiguous"),
     ],
@@ -178,6 +196,7 @@ def test_ragged_golden(device, fp8_tolerance, name):
     assert torch.equal(unclean[expected.isfinite()], actual[expected.isfinite()])
 
 
+@everywhere
 def test_ragged_bounds_are_clipped_to_the_keys(device):
     _, arguments = ragged_case(device=device)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mqa_kernels import Device, aiter
+from mqa_kernels import Device
 from mqa_kernels.aiter import cp_gather_indexer_k_quant_cache as gather
 from mqa_kernels.aiter import indexer_k_quant_and_cache as write
 from tests.aiter.support import UNTOUCHED, assert_refused, ints, same_bytes, strided, untouched
@@ -32,7 +32,7 @@ def test_a_byte_cache_has_the_devices_flavour(device, scale_fmt):
     ("change", "message"),
     [
         ({"quant_block_size": 64}, "quant_block_size is 64; it must be one of 128"),
-        ({"slot_mapping": ints([1, 1])}, "holds 1 more than once"),
+        ({"scale_fmt": "mxfp8"}, "scale_fmt is 'mxfp8'"),
         ({"slot_mapping": ints([0, 16])}, "is 16; it must be from -1 to 15"),
         ({"kv_cache": torch.zeros(1, 16, 132)}, "the dtype of kv_cache"),
         ({"kv_cache": strided(torch.zeros(1, 16, 132).byte())}, "must be contiguous"),
@@ -54,7 +54,7 @@ def test_write_refusals(change, message):
 )
 @pytest.mark.parametrize("name", ["fp8_paged_block64", "fp8_paged_preshuffle_block16"])
 def test_gather_golden(device, monkeypatch, name, scale_shape, scale_dtype):
-    monkeypatch.setattr(aiter.index_cache, "_KEYS_AT_ONCE", 50)
+    monkeypatch.setattr("mqa_kernels.indexer.torch_backend._GATHERED_AT_ONCE", 50)
     g = Golden(name, device)
     keys = strided(untouched(137, 128, device=device, dtype=FN))
     scales = untouched(137, *scale_shape, device=device, dtype=scale_dtype)

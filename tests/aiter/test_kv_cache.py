@@ -134,7 +134,8 @@ def test_refusals(dtype, change, message):
     ("change", "message"),
     [
         ({"v_dequant_scales": untouched(2, 32)}, "v_dequant_scales has shape"),
-        ({"slot_mapping": ints([0, 1, 2, 3, 3])}, "more than once"),
+        ({"slot_mapping": ints([0, 1, 2, 3, 32])}, "is 32; it must be from -1 to 31"),
+        ({"value": torch.ones(6, 2, 64)}, r"value has shape \[6, 2, 64\]"),
         ({"key_cache": blank("asm", torch.int8)[0]}, "the dtype of key_cache is torch.int8"),
     ],
 )

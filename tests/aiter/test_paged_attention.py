@@ -72,7 +72,9 @@ def test_which_keys_each_query_sees(device, queries, options, keys):
 def test_one_element_scales_equal_the_same_scale_for_every_token():
     _, arguments = case(PER_TOKEN)
     scales = {name: arguments[name].mean()[None] for name in ("key_scale", "value_scale")}
-    repeated = {name: scale.expand(5, 2, 64, 1) for name, scale in scales.items()}
+    repeated = {name: scale.repeat(5, 2, 64, 1) for name, scale in scales.items()}
+    assert_attention(run(arguments, **scales), run(arguments, **repeated))
+    repeated["key_scale"] = scales["key_scale"].expand(5, 2, 64, 1)
     assert_attention(run(arguments, **scales), run(arguments, **repeated))
 
 
@@ -93,6 +95,7 @@ def test_query_scales(device, shape):
         ({"query_length": 1}, r"query has shape \[4, 16, 128\]"),
         ({"query_scale": torch.ones(4, 1, 1)}, "query_scale has shape"),
         ({"value_scale": torch.ones(1)}, "value_scale has shape"),
+        ({"value_scale": torch.ones(())}, "value_scale has shape"),
         ({"value_scale": None}, "key_scale has shape"),
         ({"output": untouched(4, 16, 128, dtype=FN)}, "the dtype of output"),
         ({"context_lengths": ints([1, 193])}, "block_tables covers 192"),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mqa_kernels import Device, aiter
 from mqa_kernels.aiter import deepgemm_fp8_paged_mqa_logits_schedule as fp8_schedule
-from tests.aiter.support import assert_refused, ints, strided, untouched
+from tests.aiter.support import assert_refused, everywhere, ints, strided, untouched
 
 
 @given(
@@ -23,6 +23,7 @@ def test_the_fp8_schedule_is_the_least_size_that_fits(lens, next_n, units):
     assert actual.tolist() == [next(filter(fits, count(1)))]
 
 
+@everywhere
 def test_the_fp8_schedule_defaults_to_the_devices_units(device):
     lens = ints([256 * 6 * Device.of(device).compute_units], device)
     actual = fp8_schedule(1, 1, lens, 2**20)
@@ -33,6 +34,7 @@ def test_more_sequences_than_workgroups_stay_whole():
     assert fp8_schedule(600, 1, ints([1000, 0, 10] * 200), 1000, TotalCuCount=8).tolist() == [4]
 
 
+@everywhere
 def test_the_varctx_schedule_goes_by_sequence_then_split_then_query(device):
     lens = ints([1300, 0, 200], device)
     size, cta_info, units = aiter.compute_varctx_schedule(lens, 256, 8, 2048, 2)
@@ -55,6 +57,7 @@ def test_the_default_varctx_schedule_has_a_workgroup_for_every_chunk(device):
     assert out.tolist() == [[1, 0, 1, 257], [1, 1, 1, 257], [0, 0, 1, 0], [0, 0, 1, 0]]
 
 
+@everywhere
 def test_the_prefill_schedule_counts_chunks_from_column_0(device):
     windows = ints([[3, 1, 2], [700, 0, 10], [1200, 0, 20]], device)
     out = untouched(5, 6, device=device, dtype=torch.int32)
@@ -70,6 +73,7 @@ def test_idle_prefill_workgroups():
     assert cta_info.tolist() == [[0, 0, 0, 1, 0, 0]] * 2
 
 
+@everywhere
 def test_varqlen_windows(device):
     batch = (ints([0, 2, 2, 5], device), ints([10, 4, 2], device), 7)
     expected = [[0, 0, 2, 2, 2, 2, 2], [0] * 7, [9, 10, 0, 1, 2, 0, 0]]

@@ -8,13 +8,23 @@ from mqa_kernels import aiter
 
 FP4 = "q_fp4 q_scale kv_cache kv_scale block_tables weights"
 KV = "key value key_cache value_cache"
+RAGGED = "Q KV kv_scales weights cu_starts cu_ends clean_logits=True"
 SIGNATURES = {
     "deepgemm_fp8_paged_mqa_logits": """q_fp8 kv_cache weights out_logits context_lens kv_indices
         max_model_len Preshuffle=False KVBlockSize=1 ChunkK=256 TotalCuCount=None WavePerEU=2
-        VarCtxSchedule=None SplitKV=None * clean_logits=True""",
+        VarCtxSchedule=None SplitKV=None * clean_logits=True PersistentSchedule=None""",
+    "paged_mqa_logits": """q_fp8 kv_cache weights out_logits context_lens kv_indices max_model_len
+        Preshuffle=False KVBlockSize=1""",
+    "deepgemm_fp8_paged_mqa_logits_stage1": """q_fp8 kv_cache_fp8 weights out_qk context_lens
+        kv_indices max_model_len ChunkQ=64 ChunkK=256 TotalCuCount=None WavePerEU=2""",
+    "deepgemm_fp8_paged_mqa_logits_persistent_schedule": """batch_size next_n context_lens
+        max_model_len""",
     "deepgemm_fp8_paged_mqa_logits_schedule": """batch_size next_n context_lens max_model_len
         ChunkK=256 TotalCuCount=None WavePerEU=2""",
-    "fp8_mqa_logits": "Q KV kv_scales weights cu_starts cu_ends clean_logits=True",
+    "fp8_mqa_logits": RAGGED,
+    "mqa_logits": RAGGED,
+    "flydsl_fp8_mqa_logits": f"{RAGGED} stream=None variant=None",
+    "get_recommended_splits": "num_sequences num_kv_heads split_kv_blocks=1",
     "flydsl_pa_mqa_logits_fp4": f"""{FP4} context_lens max_seq_len * weight_scale=1.0 next_n=1
         block_k=256 kv_block_size=64 num_warps=4 parallel_unit_num=None out=None cta_info=None
         total_ctas=None stream=None""",
@@ -27,7 +37,7 @@ SIGNATURES = {
         max_seq_len cta_info_out=None""",
     "compute_varqlen_windows": "cu_seq_q context_lens total_q * out=None",
     "top_k_per_row_decode": """logits next_n seqLens indices numRows stride0 stride1 k=2048
-        stable=False""",
+        stable=False * values=None""",
     "top_k_per_row_prefill": """logits rowStarts rowEnds indices values numRows stride0 stride1
         k=2048 stable=False""",
     "unified_attention": """q k v out cu_seqlens_q max_seqlen_q seqused_k max_seqlen_k softmax_scale

@@ -2,12 +2,13 @@ import pytest
 import torch
 
 from mqa_kernels import aiter
-from tests.aiter.support import assert_refused, ints, strided, untouched
+from tests.aiter.support import assert_refused, everywhere, ints, strided, untouched
 
 INF = torch.inf
 ROW = [5.0, 0.0, 9.0, 0.0, -INF, 8.0]
 
 
+@everywhere
 @pytest.mark.parametrize("arrange", [torch.clone, strided])
 def test_decode_rows_are_causal_and_rows_past_num_rows_are_left(device, arrange):
     logits = arrange(torch.tensor([ROW] * 6, device=device))

@@ -78,9 +78,17 @@ def as_fp8(name: str, cache: torch.Tensor, flavour: torch.dtype | None = None) -
     return cache.view(flavour or (Device.of(cache.device).native_fp8 or E4M3FN).dtype)
 
 
+def current_units() -> int:
+    return Device.of("cuda" if torch.cuda.is_available() else "cpu").compute_units
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that its import takes.
+vars(current_units)["_dynamo_marked_constant"] = True
+
+
 def may_read(tensor: torch.Tensor) -> bool:
     """Whether values are checked on the host: when that costs nothing, or the user asks for it."""
-    return tensor.is_cpu or checks_wait()
+    return checks_wait() or Device.of(tensor.device).backend() == "torch"
 
 
 def scalar(name: str, scale: torch.Tensor | None) -> Scalar:
@@ -112,8 +120,9 @@ def slots_for(slot_mapping: torch.Tensor, *tokens: torch.Tensor) -> tuple[Any, .
     """The slots, then the tokens, as many as both have: a padded graph has more of one."""
     slots = indices_on(tokens[0].device, "slot_mapping", slot_mapping, ("tokens",))
     count = min(len(slots), len(tokens[0]))
-    is_padded = len({len(each) for each in tokens}) == 1
-    return DeviceSlots(slots[:count]), *(each[:count] if is_padded else each for each in tokens)
+    for values in tokens[1:]:
+        check_shape("value", values.shape, (len(tokens[0]), "kv_heads", "head_dim"))
+    return DeviceSlots(slots[:count]), *(each[:count] for each in tokens)
 
 
 def on_stream(stream: object, device: torch.device) -> AbstractContextManager[object]:

@@ -118,8 +118,10 @@ def _unified_attention(
         count = min(len(lens), len(q))
         rows, q, out = DeviceRows.decode(tables[:count], lens[:count]), q[:count], out[:count]
     else:
-        rows = DeviceRows.prefill(tables, lens, offsets, len(q), max_seqlen_q or None)
+        rows = DeviceRows.prefill(tables, lens, offsets, len(q), int(max_seqlen_q) or None)
     v_factor = scalar("v_descale", v_descale)
+    if output_scale is not None:
+        v_factor = v_factor / scalar("output_scale", output_scale)
     scoring = Scoring(
         softmax_scale=softmax_scale,
         softcap=softcap,
@@ -127,9 +129,7 @@ def _unified_attention(
         alibi_slopes=alibi_slopes,
         q_descale=scalar("q_descale", q_descale),
         k_descale=scalar("k_descale", k_descale),
-        v_descale=v_factor
-        if output_scale is None
-        else v_factor / scalar("output_scale", output_scale),
+        v_descale=v_factor,
     )
     _attend(out, q, cache, rows, left + 1 if left >= 0 else None, scoring)
 
@@ -182,11 +182,14 @@ def pa_decode_gluon(
         check_tensor("query_scale", query_scale, (num_rows, heads, 1), [torch.float32])
         check_same_device(query.device, query_scale=query_scale)
         query, query_scale = query.float() * query_scale, None
-    if key_scale is not None and value_scale is not None and not holds_one(key_scale):
+    if (
+        key_scale is not None
+        and value_scale is not None
+        and not (holds_one(key_scale) and holds_one(value_scale))
+    ):
         key_scale = _token_scales("key_scale", key_scale, cache)
-        cache = with_token_scales(
-            cache, key_scale, _token_scales("value_scale", value_scale, cache)
-        )
+        value_scale = _token_scales("value_scale", value_scale, cache)
+        cache = with_token_scales(cache, key_scale, value_scale)
         key_scale = value_scale = None
     scoring = Scoring(
         softmax_scale=softmax_scale,
@@ -210,8 +213,8 @@ def _token_scales(name: str, scales: torch.Tensor, cache: KVCache) -> torch.Tens
     blocks, heads, size = cache.num_blocks, cache.layout.kv_heads, cache.layout.block_size
     if heads == 1 and scales.ndim == 4:  # A cache whose heads were folded into its blocks.
         scales = scales.flatten(0, 1)[:, None]
-    check_tensor(name, scales[:blocks], (blocks, heads, size, 1), [torch.float32])
-    return scales[:blocks, ..., 0].contiguous()
+    check_tensor(name, scales, ("num_blocks", heads, size, 1), [torch.float32])
+    return leading(name, scales, blocks)[..., 0].contiguous()
 
 
 def _decode_window(sliding_window: int, lost_keys: int) -> int | None:

@@ -53,10 +53,8 @@ def flydsl_pa_mqa_logits_fp4(
     check_choice("next_n", next_n, [q_fp4.shape[1]])
     check_choice("kv_block_size", kv_block_size, [_LAYOUT.block_size])
     with on_stream(stream, q_fp4.device):
-        clean, queries = (
-            out is None or not scheduled,
-            _queries(q_fp4, q_scale, weights, weight_scale),
-        )
+        clean = out is None or not scheduled
+        queries = _queries(q_fp4, q_scale, weights, weight_scale)
         out = _output(out, q_fp4, max_seq_len)
         _flydsl_pa_mqa_logits_fp4(
             out, *queries, kv_cache, kv_scale, block_tables, context_lens, max_seq_len, clean
@@ -77,13 +75,9 @@ def _flydsl_pa_mqa_logits_fp4(
     width: int,
     clean: bool,
 ) -> None:
-    rows, cache = (
-        decode_rows(q, "block_tables", block_tables, context_lens),
-        _wrap_cache(kv_cache, kv_scale),
-    )
-    score(
-        out, q.flatten(0, 1), q_scales, weights, cache, rows, width, clean, keys_name="max_seq_len"
-    )
+    rows = decode_rows(q, "block_tables", block_tables, context_lens)
+    q, cache = q.flatten(0, 1), _wrap_cache(kv_cache, kv_scale)
+    score(out, q, q_scales, weights, cache, rows, width, clean, keys_name="max_seq_len")
 
 
 def flydsl_pa_mqa_logits_fp4_prefill(
@@ -113,13 +107,11 @@ def flydsl_pa_mqa_logits_fp4_prefill(
     Row r scores the keys `[local_starts[r], local_ends[r])` of sequence `row_to_batch[r]`.
     """
     scheduled = _has_schedule(cta_info, "n_ctas", n_ctas)
-    check_shape("q_fp4", q_fp4.shape, (row_to_batch.numel(), "heads", _LAYOUT.key_bytes))
+    check_shape("q_fp4", q_fp4.shape, ("rows", "heads", _LAYOUT.key_bytes))
     check_choice("kv_block_size", kv_block_size, [_LAYOUT.block_size])
     with on_stream(stream, q_fp4.device):
-        clean, queries = (
-            out is None or not scheduled,
-            _queries(q_fp4, q_scale, weights, weight_scale),
-        )
+        clean = out is None or not scheduled
+        queries = _queries(q_fp4, q_scale, weights, weight_scale)
         out = _output(out, q_fp4, max_seq_len)
         _flydsl_pa_mqa_logits_fp4_prefill(
             out, *queries, kv_cache, kv_scale,
@@ -149,6 +141,7 @@ def _flydsl_pa_mqa_logits_fp4_prefill(
         indices_on(q.device, "local_starts", local_starts),
         indices_on(q.device, "local_ends", local_ends),
     )
+    check_shape("q_fp4", q.shape, (len(rows), "heads", _LAYOUT.key_bytes))
     cache = _wrap_cache(kv_cache, kv_scale)
     score(out, q, q_scales, weights, cache, rows, width, clean, keys_name="max_seq_len")
 

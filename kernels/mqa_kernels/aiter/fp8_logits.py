@@ -51,6 +51,9 @@ def deepgemm_fp8_paged_mqa_logits(
             raise InvalidArgument(f"SplitKV is {SplitKV!r}; it must be None or a positive int")
         # AITER has no upper limit. Every split gives the same bits, so a clamp cannot show.
         SplitKV = min(SplitKV, MAX_SPLIT_KV)
+    elif VarCtxSchedule is None and (TotalCuCount, WavePerEU) != (None, 2):
+        check_count("TotalCuCount", 1 if TotalCuCount is None else TotalCuCount)
+        check_count("WavePerEU", WavePerEU)
     _deepgemm_fp8_paged_mqa_logits(
         out_logits, q_fp8, kv_cache, weights, context_lens, kv_indices, max_model_len,
         Preshuffle, KVBlockSize, SplitKV, clean_logits,
@@ -94,18 +97,8 @@ def _deepgemm_fp8_paged_mqa_logits(
     cache = wrap_index_cache(kv_cache, q.shape[3], shuffled, flavour=q.dtype)
     check_choice("KVBlockSize", block_size, [cache.layout.block_size])
     width = check_int("max_model_len", max_model_len, 0, MAX_CONTEXT)
-    score(
-        out,
-        q.flatten(0, 1),
-        None,
-        weights,
-        cache,
-        rows,
-        width,
-        clean,
-        split_kv,
-        keys_name="max_model_len",
-    )
+    q = q.flatten(0, 1)
+    score(out, q, None, weights, cache, rows, width, clean, split_kv, keys_name="max_model_len")
 
 
 @operator("out_qk")
@@ -198,14 +191,6 @@ def ragged_logits(
     )
     rows, width = DeviceRows.contiguous(starts, ends, len(keys)), out.shape[1]
     score(
-        out,
-        q,
-        q_scales,
-        weights,
-        cache,
-        rows,
-        width,
-        clean,
-        clamps_ranges=True,
-        relative_width=width * is_relative,
-    )
+        out, q, q_scales, weights, cache, rows, width, clean,
+        clamps_ranges=True, relative_width=width * is_relative,
+    )  # fmt: skip

@@ -5,20 +5,22 @@ from typing import Any
 
 import torch
 
-from mqa_kernels.aiter.arguments import check_output, indices_on, leading
+from mqa_kernels.aiter.arguments import check_output, indices_on, leading, may_read
 from mqa_kernels.checks import with_contiguous_rows
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.logits import logits_into
 from mqa_kernels.indexer.plan import LogitsPlan, logits_spec
 from mqa_kernels.planning.device_rows import DeviceRows
 
-_ROW_ALIGNMENT = 256
+_ROW_BYTES = 1024
 
 
-def new_logits(like: torch.Tensor, rows: int, width: int) -> torch.Tensor:
+def new_logits(
+    like: torch.Tensor, rows: int, width: int, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
     """With the row stride that the engines' own top-k kernels expect."""
-    stride = width + -width % _ROW_ALIGNMENT
-    return torch.empty_strided((rows, width), (stride, 1), dtype=torch.float32, device=like.device)
+    stride = width + -width % (_ROW_BYTES // dtype.itemsize)
+    return torch.empty_strided((rows, width), (stride, 1), dtype=dtype, device=like.device)
 
 
 def decode_rows(
@@ -28,7 +30,10 @@ def decode_rows(
     batch, next_n = q.shape[:2]
     tables = leading(tables_name, indices_on(q.device, tables_name, tables), batch)
     lens = leading("context_lens", indices_on(q.device, "context_lens", context_lens), batch)
-    return DeviceRows.decode(tables, lens[:, 0] if lens.shape[1:] == (1,) else lens, batch * next_n)
+    if lens.shape[1:] == (1,):
+        # A row may end below 0, but the host would refuse such a length.
+        lens = lens[:, 0].clamp(min=0) if may_read(lens) else lens[:, 0]
+    return DeviceRows.decode(tables, lens, batch * next_n)
 
 
 def score(

@@ -9,6 +9,7 @@ from mqa_kernels.aiter.arguments import (
     INT32_MAX,
     check_count,
     check_output,
+    current_units,
     indices_on,
     leading,
     may_read,
@@ -25,9 +26,8 @@ _SIZES_AT_ONCE = 64
 
 def get_recommended_splits(num_sequences: int, num_kv_heads: int, split_kv_blocks: int = 1) -> int:
     """AITER's partitions for `pa_decode_gluon`, by which callers size its scratch buffers."""
-    units = Device.of("cuda" if torch.cuda.is_available() else "cpu").compute_units
     programs = max(1, num_sequences * num_kv_heads * split_kv_blocks)
-    return min(8, -(-2 * units // programs) * split_kv_blocks)
+    return min(8, -(-2 * current_units() // programs) * split_kv_blocks)
 
 
 def deepgemm_fp8_paged_mqa_logits_schedule(
