@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mqa_kernels.attention import backends
-from mqa_kernels.attention.cache import KVCache
+from mqa_kernels.attention.cache import KVCache, from_operands, operands
 from mqa_kernels.attention.plan import AttentionPlan
 from mqa_kernels.attention.scoring import Scoring
 from mqa_kernels.checks import (
@@ -66,8 +66,8 @@ def attend(
         attend_into(out, lse, q, cache, plan, scoring, between_runs)
         return Attention(out, lse)
     _attend(
-        out, lse, q, cache.keys, cache.values, cache.key_scales, cache.value_scales,
-        *plan.operands, scoring.softmax_scale, scoring.sinks, scoring.alibi_slopes,
+        out, lse, q, *operands(cache), *plan.operands,
+        scoring.softmax_scale, scoring.sinks, scoring.alibi_slopes,
         *split_scalar(scoring.softcap), *split_scalar(scoring.q_descale),
         *split_scalar(scoring.k_descale), *split_scalar(scoring.v_descale),
     )  # fmt: skip
@@ -80,7 +80,7 @@ def _attend(
     lse: torch.Tensor,
     q: torch.Tensor,
     keys: torch.Tensor,
-    values: torch.Tensor,
+    values: torch.Tensor | None,
     key_scales: torch.Tensor | None,
     value_scales: torch.Tensor | None,
     plan_name: str,
@@ -108,9 +108,8 @@ def _attend(
         k_descale=join_scalar(k_descale, k_tensor),
         v_descale=join_scalar(v_descale, v_tensor),
     )
-    attend_into(
-        out, lse, q, KVCache(plan.layout, keys, values, key_scales, value_scales), plan, scoring
-    )
+    cache = from_operands(plan.layout, keys, values, key_scales, value_scales)
+    attend_into(out, lse, q, cache, plan, scoring)
 
 
 def attend_into(

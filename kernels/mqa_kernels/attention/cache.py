@@ -1,6 +1,6 @@
 """One layer of a KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -30,6 +30,8 @@ class KVCache:
     key_scales: torch.Tensor | None = None
     """float32 `[num_blocks, layout.vectors]` if the layout has token scales."""
     value_scales: torch.Tensor | None = None
+    _whole: list[torch.Tensor] = field(default_factory=list, init=False, repr=False, compare=False)
+    """The tensor that `from_blocks` was given, if any."""
 
     def __post_init__(self) -> None:
         layout = self.layout
@@ -55,7 +57,9 @@ class KVCache:
         ends = [size * layout.head_dim, size * (layout.head_dim + layout.value_dim)]
         keys, values, rest = blocks.tensor_split(ends, dim=1)
         scales = rest.view(torch.float32).tensor_split(2, dim=1) if layout.token_scales else ()
-        return cls(layout, keys.view(layout.dtype), values.view(layout.dtype), *scales)
+        cache = cls(layout, keys.view(layout.dtype), values.view(layout.dtype), *scales)
+        cache._whole.append(blocks)
+        return cache
 
     @classmethod
     def from_tensors(cls, keys: torch.Tensor, values: torch.Tensor) -> "KVCache":
@@ -136,6 +140,23 @@ class KVCache:
             if scales is not None:
                 parts.append((scales, (block, scale_offset(layout, head, token)), torch.float32))
         return parts
+
+
+def operands(
+    cache: KVCache,
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
+    """An operator gets one tensor where there is one, for the reasons in `indexer.cache`."""
+    if cache._whole:
+        return cache._whole[0], None, None, None
+    return cache.keys, cache.values, cache.key_scales, cache.value_scales
+
+
+def from_operands(
+    layout: KVLayout, keys: torch.Tensor, values: torch.Tensor | None, *scales: torch.Tensor | None
+) -> KVCache:
+    if values is None:
+        return KVCache.from_blocks(layout, keys)
+    return KVCache(layout, keys, values, *scales)
 
 
 def _strides(name: str, part: torch.Tensor) -> dict[str, int]:

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 
 from mqa_kernels.attention import backends
-from mqa_kernels.attention.cache import KVCache
+from mqa_kernels.attention.cache import KVCache, from_operands, operands
 from mqa_kernels.checks import (
     FLOAT_DTYPES,
     IndexLike,
@@ -53,7 +53,7 @@ def write_kv(
     """
     layout, strides = cache.layout, cache.layout.strides
     _write_kv(
-        cache.keys, cache.values, cache.key_scales, cache.value_scales, layout.order,
+        *operands(cache), layout.dtype, layout.token_scales, layout.order,
         layout.kv_heads, layout.head_dim, layout.value_dim, layout.block_size,
         (strides.key_token, strides.key_head, strides.value_token, strides.value_head,
          strides.scale_head),
@@ -65,9 +65,11 @@ def write_kv(
 @operator("key_cache", "value_cache", "key_scales", "value_scales")
 def _write_kv(
     key_cache: torch.Tensor,
-    value_cache: torch.Tensor,
+    value_cache: torch.Tensor | None,
     key_scales: torch.Tensor | None,
     value_scales: torch.Tensor | None,
+    dtype: torch.dtype,
+    token_scales: bool,
     order: str,
     kv_heads: int,
     head_dim: int,
@@ -87,13 +89,13 @@ def _write_kv(
         kv_heads=kv_heads,
         head_dim=head_dim,
         block_size=block_size,
-        dtype=key_cache.dtype,
+        dtype=dtype,
         order=cast(Any, order),
-        token_scales=key_scales is not None,
+        token_scales=token_scales,
         value_head_dim=None if value_dim == head_dim else value_dim,
         strides=KVStrides(**dict(zip(vars(KVStrides()), strides, strict=True))),
     )
-    cache = KVCache(layout, key_cache, value_cache, key_scales, value_scales)
+    cache = from_operands(layout, key_cache, value_cache, key_scales, value_scales)
     device, descales = (
         cache.device,
         (join_scalar(k_descale, k_tensor), join_scalar(v_descale, v_tensor)),

@@ -1,6 +1,6 @@
 """One layer of an indexer's key cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import torch
@@ -29,6 +29,8 @@ class IndexCache:
     """uint8 `[num_blocks, layout.value_bytes]`"""
     scales: torch.Tensor
     """float32 `[num_blocks, block_size]`, or for FP4 uint8 `[num_blocks, block_size * 4]`"""
+    _whole: list[torch.Tensor] = field(default_factory=list, init=False, repr=False, compare=False)
+    """The tensor that `from_blocks` was given, if any."""
 
     def __post_init__(self) -> None:
         layout, blocks = self.layout, self.num_blocks
@@ -43,7 +45,9 @@ class IndexCache:
         """Wraps uint8 `[num_blocks, layout.block_bytes]`: the bytes of AITER and DeepGEMM."""
         check_blocks(blocks, layout.block_bytes)
         values, scales = blocks.tensor_split([layout.value_bytes], dim=1)
-        return cls(layout, values, scales.view(layout.scale_dtype))
+        cache = cls(layout, values, scales.view(layout.scale_dtype))
+        cache._whole.append(blocks)
+        return cache
 
     @classmethod
     def zeros(
@@ -107,6 +111,23 @@ class IndexCache:
             block,
             scale_offset(layout, token, group),
         )
+
+
+def operands(cache: IndexCache) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """An operator gets one tensor where there is one.
+
+    `torch.compile` refuses to write to two views of it that differ in dtype, and otherwise copies
+    the second at every call.
+    """
+    return (cache._whole[0], None) if cache._whole else (cache.values, cache.scales)
+
+
+def from_operands(
+    layout: IndexLayout, values: torch.Tensor, scales: torch.Tensor | None
+) -> IndexCache:
+    if scales is None:
+        return IndexCache.from_blocks(layout, values)
+    return IndexCache(layout, values, scales)
 
 
 def reorder_blocks(blocks: torch.Tensor, source: IndexLayout, target: IndexLayout) -> torch.Tensor:

@@ -16,7 +16,7 @@ from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.floats import FP8_BY_DTYPE
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer import backends
-from mqa_kernels.indexer.cache import IndexCache
+from mqa_kernels.indexer.cache import IndexCache, from_operands, operands
 from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.write import quantize_queries
 from mqa_kernels.operators import operator
@@ -88,7 +88,8 @@ def mqa_logits(
     if out is None:
         out = q.new_empty((plan.num_rows, plan.width), dtype=torch.float32)
     if between_runs is None:
-        _mqa_logits(out, q, q_scales, weights, cache.values, cache.scales, *plan.operands, clean)
+        values, scales = operands(cache)
+        _mqa_logits(out, q, q_scales, weights, values, scales, *plan.operands, clean)
     else:
         logits_into(out, q, q_scales, weights, cache, plan, clean, between_runs)
     return out
@@ -101,14 +102,14 @@ def _mqa_logits(
     q_scales: torch.Tensor | None,
     weights: torch.Tensor,
     values: torch.Tensor,
-    scales: torch.Tensor,
+    scales: torch.Tensor | None,
     plan_name: str,
     buffer: torch.Tensor,
     layer_tables: torch.Tensor | None,
     clean: bool,
 ) -> None:
     plan = LogitsPlan.named(plan_name, buffer, layer_tables)
-    logits_into(out, q, q_scales, weights, IndexCache(plan.layout, values, scales), plan, clean)
+    logits_into(out, q, q_scales, weights, from_operands(plan.layout, values, scales), plan, clean)
 
 
 def logits_into(

@@ -8,7 +8,7 @@ import torch
 from mqa_kernels.checks import check_int, check_planned_for
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.indexer import backends
-from mqa_kernels.indexer.cache import IndexCache
+from mqa_kernels.indexer.cache import IndexCache, from_operands, operands
 from mqa_kernels.indexer.logits import check_index_call, score
 from mqa_kernels.indexer.plan import LogitsSpec, logits_spec
 from mqa_kernels.indexer.segments import Ranges, Segments, Selection, empty_selection
@@ -110,7 +110,8 @@ def select(
     counters = sum([segments.programs for segments in plan.spec.segments])
     result = empty_selection(plan.num_rows, plan.k, counters, plan.device, slots=return_slots)
     if between_groups is None:
-        _select(*result, q, q_scales, weights, cache.values, cache.scales, *plan.operands)
+        values, scales = operands(cache)
+        _select(*result, q, q_scales, weights, values, scales, *plan.operands)
     else:
         _select_into(result, q, q_scales, weights, cache, plan, between_groups)
     return result
@@ -126,16 +127,14 @@ def _select(
     q_scales: torch.Tensor | None,
     weights: torch.Tensor,
     values: torch.Tensor,
-    scales: torch.Tensor,
+    scales: torch.Tensor | None,
     plan_name: str,
     buffer: torch.Tensor,
     layer_tables: torch.Tensor | None,
 ) -> None:
     plan = SelectPlan.named(plan_name, buffer, layer_tables)
-    result, cache = (
-        Selection(indices, scores, slots, nan_counts),
-        IndexCache(plan.layout, values, scales),
-    )
+    result = Selection(indices, scores, slots, nan_counts)
+    cache = from_operands(plan.layout, values, scales)
     _select_into(result, q, q_scales, weights, cache, plan, None)
 
 

@@ -16,7 +16,7 @@ from mqa_kernels.checks import (
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer import backends
-from mqa_kernels.indexer.cache import IndexCache
+from mqa_kernels.indexer.cache import IndexCache, from_operands, operands
 from mqa_kernels.operators import operator
 from mqa_kernels.planning.slots import DeviceSlots, Slots, check_slots, slots_tensor
 
@@ -52,13 +52,14 @@ def write_index_keys(
     """
     layout, slots = cache.layout, slots_tensor(slots, cache)
     kind = layout.format, layout.head_dim, layout.block_size, layout.shuffled
-    _write_index_keys(cache.values, cache.scales, *kind, keys, slots, key_scales, backend)
+    values, scales = operands(cache)
+    _write_index_keys(values, scales, *kind, keys, slots, key_scales, backend)
 
 
 @operator("values", "scales")
 def _write_index_keys(
     values: torch.Tensor,
-    scales: torch.Tensor,
+    scales: torch.Tensor | None,
     format: str,
     head_dim: int,
     block_size: int,
@@ -69,7 +70,7 @@ def _write_index_keys(
     backend: str | None,
 ) -> None:
     kind: Any = {"format": format, "head_dim": head_dim, "block_size": block_size}
-    cache = IndexCache(IndexLayout(**kind, shuffled=shuffled), values, scales)
+    cache = from_operands(IndexLayout(**kind, shuffled=shuffled), values, scales)
     check_key_scales(cache.layout, key_scales)
     device = cache.device
     chosen = device.backend(cast(Backend | None, backend))
