@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
+from dataclasses import fields, is_dataclass
 from numbers import Integral, Real
 from typing import Protocol, TypeAlias
 
@@ -122,11 +123,20 @@ class Pool(Protocol):
 
 
 def check_planned_for(cache: Pool, plan: Pool) -> None:
-    if cache.layout != plan.layout or cache.num_blocks < plan.num_blocks:
+    if not _is_same(cache.layout, plan.layout) or cache.num_blocks < plan.num_blocks:
         raise InvalidArgument(
             f"the plan is for {plan.num_blocks} blocks of {plan.layout}; "
             f"the cache has {cache.num_blocks} of {cache.layout}"
         )
+
+
+def _is_same(layout: object, other: object) -> bool:
+    """`torch.compile` cannot trace `==` of dataclasses once their sizes have become symbols."""
+    if layout is other:
+        return True
+    if not is_dataclass(layout) or type(layout) is not type(other):
+        return layout == other
+    return all(_is_same(getattr(layout, x.name), getattr(other, x.name)) for x in fields(layout))
 
 
 def check_range(name: str, values: Indices, low: int, high: int) -> None:
