@@ -125,7 +125,7 @@ def _select(
         return leading(name, buffer, len(logits))
 
     device = Device.of(logits.device)
-    segments = Segments.of(*logits.shape, k, device, indexer_settings(device).top_k)
+    segments = Segments.of(len(logits), logits.shape[1], k, device, indexer_settings(device).top_k)
     indices = used("indices", indices, torch.int32)
     values = (
         logits.new_empty(indices.shape) if values is None else used("values", values, torch.float32)

@@ -90,13 +90,13 @@ class Batch:
 
 
 class Ragged:
-    """Six rows over 150 keys. As in an engine, each tensor has a spare row in front."""
+    """Six rows over keys laid end to end. As in an engine, each tensor is a slice of rows."""
 
-    KEYS = 150
     LONGEST = 70
 
-    def __init__(self, fp4=False):
-        self.k, self.k_scales, self._keys = _vectors((1 + self.KEYS,), fp4)
+    def __init__(self, fp4=False, keys=150):
+        """A multiple of 64 keys is read in place."""
+        self.k, self.k_scales, self._keys = _vectors((1 + keys,), fp4)
         self.q, self.q_scales, self._queries = _vectors((7, HEADS), fp4)
         if fp4:
             self.q, self.k = self.q.view(torch.int8), self.k.view(torch.int8)
@@ -106,12 +106,12 @@ class Ragged:
             self.q, self.k = self.q.view(FN), self.k.view(FN)
             self._queries, self.k_scales = self.q.double(), self.k_scales.view(torch.float32)
         self.weights = torch.randn(7, HEADS)
-        self.starts = torch.randint(self.KEYS - self.LONGEST, (7,)).int()
+        self.starts = torch.randint(keys - self.LONGEST, (7,)).int()
         self.ends = self.starts + torch.randint(self.LONGEST + 1, (7,)).int()
 
     def logits(self, outside=UNDEFINED):
         terms = (self._queries @ self._keys[1:].T).relu() * self.weights[..., None]
-        return terms.sum(1).where(_inside(self.starts, self.ends, self.KEYS), outside)[1:]
+        return terms.sum(1).where(_inside(self.starts, self.ends, terms.shape[2]), outside)[1:]
 
     def compressed(self):
         return self.logits().gather(1, self.starts[1:, None] + torch.arange(self.LONGEST))

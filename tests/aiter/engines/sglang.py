@@ -103,7 +103,7 @@ def paged_logits(next_n, block_size):
 
 @case(triton=(aiter.fp8_mqa_logits,), gfx950=(aiter.flydsl_fp8_mqa_logits,))
 def ragged_logits(function):
-    batch = index.Ragged()
+    batch = index.Ragged(keys=192)
 
     def call(q, _, k, k_scales, *rest):
         return function(q, k, k_scales[:, 0], *rest, clean_logits=False)
@@ -207,7 +207,7 @@ def deep_gemm_paged_fp4(dtype):
 
 @case(unclean=(False, 0), clean=(True, 0), compressed=(False, index.Ragged.LONGEST))
 def deep_gemm_ragged(clean, width):
-    batch = index.Ragged()
+    batch = index.Ragged(keys=192)
 
     def call(q, _, k, k_scales, *rest):
         keys = k, k_scales[:, 0]
@@ -219,7 +219,7 @@ def deep_gemm_ragged(clean, width):
 
 @case(whole=(False,), width=(index.Ragged.LONGEST,), false_and_width=(False, index.Ragged.LONGEST))
 def deep_gemm_ragged_fp4(*options):
-    batch = index.Ragged(fp4=True)
+    batch = index.Ragged(fp4=True, keys=192)
 
     def call(q, q_scales, k, k_scales, *rest):
         return deep_gemm.fp8_fp4_mqa_logits((q, q_scales), (k, k_scales[:, 0]), *rest, *options)

@@ -10,7 +10,7 @@ from tests.support import FN
 
 
 def joint(k, v, heads_first=False):
-    """A layer's one tensor, `[num_blocks, kv_heads, block_size, key and value]`, as bytes if FP8."""
+    """One tensor `[num_blocks, kv_heads, block_size, key and value]`, of bytes if it is FP8."""
     k, v = (x.view(torch.uint8) if x.dtype == FN else x for x in (k, v))
     both = torch.cat([k, v], dim=3).transpose(1, 2)
     return (both.transpose(0, 1) if heads_first else both).contiguous()
@@ -188,7 +188,9 @@ def paged_logits_by_head():
         )
         return t.out
 
-    return batch.case(call, batch.terms(-torch.inf), cache=batch.cache(), out=untouched(2, 6, WIDTH))
+    return batch.case(
+        call, batch.terms(-torch.inf), cache=batch.cache(), out=untouched(2, 6, WIDTH)
+    )
 
 
 @case(triton=(aiter.fp8_mqa_logits,), gfx950=(aiter.mqa_logits,))
