@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 import mqa_kernels as mqa
+from mqa_kernels.aiter.logits import score
 from mqa_kernels.backends import backends_for
 from mqa_kernels.formats.floats import E2M1, E4M3FN, E4M3FNUZ, SmallFloat
 from mqa_kernels.formats.kv_layout import default_block_size
@@ -87,6 +88,18 @@ class Logits(_IndexCall):
         scales = torch.empty(1, self.heads, layout.scales_per_key, dtype=layout.scale_dtype)
         plan = mqa.plan_logits(cache, ROWS, heads=self.heads, backend=self.backend)
         mqa.mqa_logits(q, weights, cache, plan, q_scales=scales.squeeze(2))
+
+
+@dataclass(frozen=True)
+class UnplannedLogits(Logits):
+    def __call__(self) -> None:
+        cache, tables = self.cache(), torch.zeros(1, 1, dtype=torch.int32)
+        layout, weights = cache.layout, torch.empty(1, self.heads)
+        q = torch.empty(1, self.heads, layout.key_bytes, dtype=layout.element.dtype)
+        scales = torch.empty(1, self.heads, 4, dtype=torch.uint8) if layout.fp4 else None
+        rows = mqa.DeviceRows.decode(tables, tables[0])
+        with mock.patch.object(Batch, "runs_kernels", True):
+            score(torch.empty(1, 1), q, scales, weights, cache, rows, 1, False)
 
 
 @dataclass(frozen=True)

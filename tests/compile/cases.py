@@ -8,7 +8,17 @@ from collections.abc import Hashable, Iterator
 from functools import cache
 from itertools import product
 
-from tests.compile.calls import Attend, Call, Gather, IndexWrite, KVWrite, Logits, Planning, TopK
+from tests.compile.calls import (
+    Attend,
+    Call,
+    Gather,
+    IndexWrite,
+    KVWrite,
+    Logits,
+    Planning,
+    TopK,
+    UnplannedLogits,
+)
 from tests.compile.chips import CHIPS
 from tests.compile.launches import Launch, launches_of
 
@@ -70,6 +80,8 @@ def _other_code() -> Iterator[Call]:
     yield Attend(80, order="plain", block_size=16)
     yield Attend(192, order="plain", block_size=1, value_head_dim=128)
     yield Attend(96, "fp8")
+    yield UnplannedLogits("fp8", shuffled=True, block_size=16, huge=True, heads=63)
+    yield UnplannedLogits("fp4", shuffled=True, heads=63)
     yield IndexWrite("fp4")
 
 

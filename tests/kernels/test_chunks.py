@@ -51,7 +51,9 @@ def test_decodes_are_not_cut(triton_target, shape):
 
 @pytest.mark.parametrize("operation", ["attend", "logits"])
 def test_prefills_are_cut_near_the_budget(triton_target, operation):
-    shape = {"logits": (1, 1200, 2**18), "attend": (1, 1024, 2**16)}[operation]
+    if triton_target.interpreted and operation == "logits":
+        pytest.skip("it takes the interpreter too long to group several waves of rows")
+    shape = {"logits": (1, 8192, 2**15), "attend": (1, 1024, 2**16)}[operation]
     plan = h100_plan(triton_target.device, operation, *shape, split_kv=1)
     *_, work = plan.work()
     mean = work.host_rows().end.sum() * plan.spec.pair_flops / (len(work.cuts()) + 1)
@@ -82,11 +84,11 @@ def check_chunks_do_not_show(call, plan):
 def test_attention_in_chunks(target, small_device, split_kv):
     layout = mqa.KVLayout(kv_heads=2, head_dim=64, block_size=64, dtype=torch.float16)
     cache, tables = random_kv_cache(layout, [170, 70, 3], target.device)
-    rows = mqa.Rows.prefill(tables, [170, 70, 3], [0, 150, 151, 152])
+    rows = mqa.Rows.prefill(tables, [170, 70, 3], [0, 100, 101, 102])
     plan = mqa.plan_attention(
         cache, rows, heads=16, split_kv=split_kv, backend=target.backend, device=small_device
     )
-    q = torch.randn(152, 16, 64).to(target.device, torch.float16)
+    q = torch.randn(102, 16, 64).to(target.device, torch.float16)
 
     def call(plan, pause):
         out = torch.full_like(q, torch.nan)

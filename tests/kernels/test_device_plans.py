@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mqa_kernels as mqa
+from mqa_kernels.aiter.logits import score
 from tests.support import (
     FN,
     assert_attention,
@@ -294,3 +295,28 @@ def test_keys_and_values_may_be_views_of_one_tensor(target, heads_first):
     weights = (torch.einsum("rhd,nhd->rhn", q.double(), new[0].double()) / 8).softmax(-1)
     actual = mqa.attend(q, cache, mqa.plan_attention(cache, rows, heads=2, backend=target.backend))
     assert_attention(actual.output, torch.einsum("rhn,nhd->rhd", weights, new[1].double()))
+
+
+@pytest.mark.parametrize("form", ["decode", "ends"])
+def test_a_decode_that_plans_itself_agrees_with_a_plan_on_hostile_values(
+    triton_target, monkeypatch, form
+):
+    device, dice = triton_target.device, np.random.default_rng(0)
+    monkeypatch.setattr(mqa.Device, "backends", ("triton", "torch"))
+    cache, tables = random_index_cache(INDEX, [300, 70, 40], device)
+    q, weights = index_queries(device)
+    for step in range(3 if triton_target.interpreted else 40):
+        batch = [torch.as_tensor(x).clone() for x in (tables, *STEPS[form][step % 2])]
+        for tensor in batch[: step % 3]:
+            tensor.view(-1)[dice.integers(tensor.numel(), size=2)] = int(dice.choice(HOSTILE))
+        rows = rows_of(mqa.DeviceRows, form, *(x.to(device) for x in batch))
+        planned = mqa.mqa_logits(q, weights, cache, mqa.plan_logits(cache, rows, heads=16))
+        sound = mqa.DeviceRows.decode(tables.clamp(min=0).to(device), batch[1].to(device), 6)
+        whole = mqa.mqa_logits(q, weights, cache, mqa.plan_logits(cache, sound, heads=16))
+        out = torch.full_like(planned, -torch.inf)
+        with monkeypatch.context() as unplanned:
+            unplanned.delattr(mqa.LogitsPlan.__base__, "update")
+            score(out, q, None, weights, cache, rows, out.shape[1], clean=False)
+        # A bad block id empties its sequence in a plan, and here only the item that holds it.
+        assert torch.equal(out[planned.isfinite()], planned[planned.isfinite()])
+        assert ((out == whole) | out.isneginf()).all()

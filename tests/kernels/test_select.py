@@ -83,12 +83,12 @@ def test_a_long_prefill_stays_within_the_scratch_budget():
         plan_select(cache, rows, heads=64, k=2048, scratch_bytes=1000)
 
 
-def test_each_row_group_takes_only_its_own_tables():
+def test_all_chunks_of_rows_share_one_copy_of_the_tables():
     cache, lens = IndexCache.zeros(IndexLayout(), 4096), [2**18] + [64] * 63
     rows = Rows.decode(np.arange(64 * 4096).reshape(64, -1) % 4093, lens, 512)
     plan = plan_select(cache, rows, heads=64, k=16, scratch_bytes=16 << 20)
     assert len(plan.spec.segments) > 10
-    assert next(plan.work()).tables.numel() < 3 * 4096
+    assert len({work.tables.data_ptr() for work in plan.work()}) == 1
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from mqa_kernels.aiter.arguments import check_output, indices_on, leading, may_r
 from mqa_kernels.checks import with_contiguous_rows
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.logits import logits_into
-from mqa_kernels.indexer.plan import LogitsPlan, logits_spec
+from mqa_kernels.indexer.plan import LogitsPlan, logits_spec, needs_no_plan
 from mqa_kernels.planning.device_rows import DeviceRows
 
 _ROW_BYTES = 1024
@@ -55,8 +55,13 @@ def score(
     spec = logits_spec(
         cache, rows, q.shape[1], most_keys, split_kv, None if split_kv else "balanced"
     )
-    plan = LogitsPlan.of(replace(spec, batch=replace(spec.batch, **conventions), width=width), rows)
-    target = with_contiguous_rows(out)
-    logits_into(target, q, q_scales, weights, cache, plan, clean)
+    spec = replace(spec, batch=replace(spec.batch, **conventions), width=width)
+    target, inputs = with_contiguous_rows(out), (q, q_scales, weights, cache)
+    if needs_no_plan(spec, rows) and not clean:
+        logits_into(
+            target, *inputs, LogitsPlan(spec, spec.batch.new_buffer()), False, unplanned=rows
+        )
+    else:
+        logits_into(target, *inputs, LogitsPlan.of(spec, rows), clean)
     if target is not out:
         out.copy_(target)

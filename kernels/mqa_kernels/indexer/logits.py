@@ -21,6 +21,7 @@ from mqa_kernels.indexer.plan import LogitsPlan
 from mqa_kernels.indexer.write import quantize_queries
 from mqa_kernels.operators import operator
 from mqa_kernels.planning.chunks import Pause
+from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.plan import Plan, Work
 
 
@@ -121,6 +122,7 @@ def logits_into(
     plan: LogitsPlan,
     clean: bool,
     pause: Pause | None = None,
+    unplanned: DeviceRows | None = None,
 ) -> None:
     check_index_call(q, q_scales, weights, cache, plan)
     check_same_device(q.device, out=out)
@@ -130,7 +132,7 @@ def logits_into(
     (work,) = plan.work()
     if clean:
         backends.load(plan.backend).mask(work, out)
-    score(out, q, q_scales, weights, cache, work, pause)
+    score(out, q, q_scales, weights, cache, work._replace(unplanned=unplanned), pause)
 
 
 def score(

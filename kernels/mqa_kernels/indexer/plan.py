@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from mqa_kernels.backends import choose_backend
-from mqa_kernels.checks import check_int
+from mqa_kernels.checks import check_int, checks_wait
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.settings import IndexerSettings, indexer_settings
 from mqa_kernels.planning import chunks
 from mqa_kernels.planning.batch import Batch, BatchShape, bucket
-from mqa_kernels.planning.device_rows import DeviceRows
+from mqa_kernels.planning.device_rows import MAX_UNPLANNED_SEQUENCES, DeviceRows
 from mqa_kernels.planning.plan import Plan, Spec
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
 from mqa_kernels.planning.schedule import Division, Schedule, check_split
@@ -46,6 +46,22 @@ class LogitsPlan(Plan[LogitsSpec]):
     @property
     def width(self) -> int:
         return self.spec.width
+
+
+def needs_no_plan(spec: LogitsSpec, rows: DeviceRows) -> bool:
+    """Whether `decode_logits_kernel` can serve a call that is to be made only once."""
+    batch, (division,) = spec.batch, spec.batch.divisions
+    is_decode = (
+        rows.block_tables is not None and rows.row_starts is None and rows.cu_seqlens_q is None
+    )
+    return (
+        is_decode
+        and batch.runs_kernels
+        and spec.settings.narrow.body == "triton"
+        and not (spec.split_kv or batch.shape.is_prefill or checks_wait())
+        and rows.max_query_len <= division.group_rows
+        and 0 < batch.shape.sequences <= MAX_UNPLANNED_SEQUENCES
+    )
 
 
 def legacy_split_kv(

@@ -9,12 +9,13 @@ import triton
 import triton.language as tl
 
 from mqa_kernels.backends import default_builds
-from mqa_kernels.checks import row_stride
+from mqa_kernels.checks import row_stride, with_contiguous_rows
 from mqa_kernels.device import Device
 from mqa_kernels.device_code.jit import in_gluon
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.device_code.copies import gather_kernel, mask_kernel
+from mqa_kernels.indexer.device_code.decode_logits import decode_logits_kernel
 from mqa_kernels.indexer.device_code.logits import logits_kernel, score_group
 from mqa_kernels.indexer.device_code.top_k import top_k_kernel
 from mqa_kernels.indexer.device_code.write import write_kernel
@@ -22,6 +23,7 @@ from mqa_kernels.indexer.segments import MAX_CUT_ROWS, Ranges, Selection, empty_
 from mqa_kernels.indexer.settings import LogitsSettings, Path
 from mqa_kernels.launch import LaunchSettings, launch
 from mqa_kernels.planning.chunks import Pause, in_chunks
+from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.plan import Work
 
 
@@ -123,6 +125,11 @@ def logits(
             rows_per_product=settings.rows_per_product(spec.heads),
             stages=settings.num_stages,
         )
+        if work.unplanned is not None:
+            tensors = out, out.stride(0), q.view(operand), q_scales, weights, values, scales
+            if chosen:
+                _score_unplanned(tensors, work, work.unplanned, settings, config)
+            return
         kernel, body, config, keys = _in_language(settings, device, config, values)
         for items in in_chunks(work, pause) if chosen else [work.items[:0]]:
             launch(
@@ -141,6 +148,34 @@ def logits(
             elif not chosen:
                 continue
         score(settings, chosen)
+
+
+def _score_unplanned(
+    tensors: tuple[object, ...],
+    work: Work,
+    rows: DeviceRows,
+    settings: LogitsSettings,
+    config: LogitsConfig,
+) -> None:
+    batch, lengths = (
+        work.spec.batch,
+        rows.row_ends if rows.context_lens is None else rows.context_lens,
+    )
+    assert rows.block_tables is not None
+    assert lengths is not None
+    tables, sequences, wave = (
+        with_contiguous_rows(rows.block_tables),
+        len(rows.block_tables),
+        work.division.wave,
+    )
+    # Rounding up gives each sequence at most one item more than its share.
+    shares = max(1, wave - sequences, wave // 2)
+    launch(
+        decode_logits_kernel, sequences + shares, batch.device, settings,
+        *tensors, work.tables, work.tables.shape[1], work.rows, tables, tables.stride(0),
+        lengths.contiguous(), int(rows.context_lens is None), sequences, rows.max_query_len,
+        batch.shape.max_keys, batch.num_blocks, shares, work.spec.layout, config,
+    )  # fmt: skip
 
 
 def _in_language(

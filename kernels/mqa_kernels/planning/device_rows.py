@@ -9,6 +9,8 @@ from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.planning.rows import MAX_CONTEXT, rows_per_sequence
 
 INDEX_DTYPES = (torch.int32, torch.int64)
+MAX_UNPLANNED_SEQUENCES = 512
+"""A kernel that plans for itself holds all the lengths in its registers."""
 
 
 @dataclass(frozen=True, kw_only=True)

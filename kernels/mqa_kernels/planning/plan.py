@@ -92,6 +92,8 @@ class Work(NamedTuple):
     tables: torch.Tensor
     items: torch.Tensor
     merges: torch.Tensor
+    unplanned: DeviceRows | None = None
+    """If set, the tables above are undefined, and the kernel plans these rows itself."""
 
     @property
     def backend(self) -> Backend:

@@ -22,7 +22,7 @@ class RowsConfig:
     is_relative: bool
     tile: int = 256
     """Rows in one loop step."""
-    entries: int = 1024
+    entries: int = 2048
     """Block ids in one loop step."""
     table_padding: int = TABLE_PADDING
 
