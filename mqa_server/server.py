@@ -87,6 +87,7 @@ class Server:
             self.metrics_url = f"http://{name}:{exporter.server_port}/metrics"
             log.info("warming up", extra={"metrics_url": self.metrics_url})
 
+            running.callback(engine.stop)
             running.callback(self._stop_work, streams)
             if config.graphs and self.device.arch != "cpu":
                 engine.start_graphs()

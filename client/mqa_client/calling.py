@@ -7,6 +7,7 @@ Each call is written once, as a generator that yields RPCs and is sent their rep
 import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import wraps
 from numbers import Real
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
@@ -23,12 +24,22 @@ DEFAULT_TIMEOUT = 120.0
 """Long enough for a first call, which compiles its kernels."""
 
 
+@dataclass
+class Offer:
+    """Asks the server to bind a call. The link that carries the call fills in the answer."""
+
+    link: Any = None
+    number: int = 0
+    binding: pb.Binding | None = None
+
+
 class Rpc(NamedTuple):
     request: Message
     timeout: float | None
     tensors: dict[str, Array] | None = None
     """A kernel call's layer tensors, which the transport copies once. Its reply is then a pair:
     the message, and its tensors by name."""
+    offer: Offer | None = None
 
 
 class Connection(Protocol):

@@ -1,12 +1,12 @@
 """The bases of cache and step objects. Each has a connection and a way to name its cache."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
-from mqa_client.calling import Call, Connected, Connection, Rpc, typed_errors
+from mqa_client.calling import Call, Connected, Connection, Offer, Rpc, typed_errors
 from mqa_client.errors import InvalidArgument, MqaError
 from mqa_client.messages import build, padded_tables, parse
 from mqa_client.results import CacheInfo, CacheSpec
@@ -115,6 +115,8 @@ class Step(Source):
             step = build(pb.Step, batch=batch, slots=slots)
         self._connection: _StepConnection = _StepConnection(cache._connection, step)
         self._cache = cache
+        self._bound: dict[Hashable, list[Any]] = {}
+        """By the shape of call, one for each link that has carried it."""
 
     def _fill_source(self, source: pb.CacheSource, layer: int | None) -> None:
         self._cache._fill_source(source, layer)
@@ -133,15 +135,21 @@ class Step(Source):
 
 
 class _StepConnection:
-    def __init__(self, connection: Connection, step: pb.Step) -> None:
-        self._connection = connection
+    def __init__(
+        self, connection: Connection, step: pb.Step | None, offer: Offer | None = None
+    ) -> None:
+        self.transport: Any = connection
         self.timeout = connection.timeout
-        self.step: pb.Step | None = step
+        self.step = step
+        self._offer = offer
+
+    def with_offer(self, offer: Offer) -> "_StepConnection":
+        return _StepConnection(self.transport, self.step, offer)
 
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         if self.step is None:
             raise MqaError("the step has ended")
-        return self._connection.send(rpc, self.step)
+        return self.transport.send(rpc._replace(offer=self._offer), self.step)
 
 
 def returning(

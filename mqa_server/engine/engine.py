@@ -1,26 +1,32 @@
 """Runs a job: wait for the device, copy in, launch or replay, copy out."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache, partial
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+import numpy as np
 import torch
 
 from mqa_kernels import Device
 from mqa_kernels.conformance.placement import apart
 from mqa_kernels.conformance.replay import check_graph_replay
-from mqa_kernels.conformance.results import run_check
+from mqa_kernels.conformance.results import DeviceLost, run_check
 from mqa_server.caches.registry import Cache, Registry
 from mqa_server.engine.backends import Backends, SelfCheck
 from mqa_server.engine.crash_record import CrashRecord
 from mqa_server.engine.fences import Fence, Fences
-from mqa_server.engine.graphs import CHECKED_REPLAYS, Graphs
+from mqa_server.engine.graphs import CHECKED_REPLAYS, Graph, Graphs
 from mqa_server.engine.job import Caller, Inputs, Job, Results, Stopwatch
 from mqa_server.engine.queue import DeviceQueue
-from mqa_server.engine.staging import Bytes, PinnedLane, Staging
+from mqa_server.engine.staging import Bytes, Staging
+from mqa_server.engine.workspace import Workspace
 from mqa_server.telemetry.metrics import Metrics
+
+if TYPE_CHECKING:
+    from mqa_server.operations.bound import BoundCall
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +52,7 @@ class Engine:
         self._entry = lru_cache(256)(record.entry)
         self._fences = Fences()
         self._staging = Staging(device.torch_device)
+        self._workspace = Workspace()
         self._graphs: Graphs | None = None
         self.graph_failure = ""
         metrics.graph_replay_enabled.set_function(lambda: self._graphs is not None)
@@ -55,32 +62,82 @@ class Engine:
         job: Job,
         cache: Cache | None,
         layer: int,
-        payloads: list[Bytes],
+        payloads: dict[str, Bytes],
         caller: Caller,
         fence: Fence | None,
     ) -> Results:
         """`payloads` are the bytes of `job.tensors`. `cache` is None for an inline one."""
         with self.hold(caller, cache, fence, work=job.description) as pause:
             launch = partial(self._launch, job, cache, layer, payloads, caller)
-            graphs = self._graphs
-            if not (graphs and cache and (graph := graphs.find(job, cache))):
+            graphs, workspace = self._graphs, caller.workspace or self._workspace
+            if not (graphs and cache and (graph := graphs.find(job, cache, workspace))):
                 return job.finish(launch(pause))
-            replay = partial(graphs.replay, graph, job, cache, layer, payloads)
             if graph.replays >= CHECKED_REPLAYS:
                 self._metrics.graph_replays.inc()
-                return job.finish(replay(caller))
-            # A lane's client must not be able to make the two runs differ, so they use copies.
+                return job.finish(self._replay(graph, job, layer, payloads, caller))
             # An append then runs twice, which does no harm.
-            payloads[:] = map(bytes, payloads)
-            replayed = job.finish(replay(caller._replace(lane=None)))
+            payloads.update({name: bytes(payload) for name, payload in payloads.items()})
+            replayed = job.finish(self._replay(graph, job, layer, payloads, caller))
             launched = job.finish(launch(lambda: None))
             if wrong := [name for name in launched if not _same(replayed[name], launched[name])]:
-                self._stop_graphs(
-                    f"a replay's {wrong[0]} differ from a plain launch's: {job.description}"
-                )
+                failure = f"a replay's {wrong[0]} differ from a plain launch's: {job.description}"
+                self._distrust(graphs, workspace, failure)
             else:
                 self._metrics.graph_replays.inc()
             return launched
+
+    def checked_graph(self, job: Job, workspace: Workspace) -> Graph | None:
+        graph = self._graphs and self._graphs.known(job, workspace)
+        return graph if graph and graph.replays >= CHECKED_REPLAYS else None
+
+    def launch_bound(
+        self,
+        bound: "BoundCall",
+        layer: int,
+        checked: bytes,
+        fence: Fence | None,
+        presence: Callable[[], Callable[[], None]],
+    ) -> float | None:
+        """Returns the seconds in the queue, or None if it has no graph. `wait_for_bound` follows.
+
+        It leaves the queue at once, so that the next call is launched while this one runs.
+        """
+        if (graph := bound.graph) is None:
+            return None
+        queue, started, check_present = self._queue, time.perf_counter(), presence()
+        has_waited = queue.acquire(bound.layout.request_end, is_new=True)
+        try:
+            queued = time.perf_counter() - started
+            if has_waited:
+                check_present()
+            if graph.captured is None or self._graphs is None:
+                return None
+            self._registry.find(bound.handle)
+            if fence is not None:
+                self._fences.admit(fence)
+            self._record.note(self._entry(bound.job.description))
+            graph.launch(bound.job, layer, checked)
+            queue.launched[bound] = time.monotonic()
+            bound.workspace.finished.record(self._stream)
+        except RuntimeError:
+            queue.launched.pop(bound, None)
+            self._check_device()
+            raise
+        finally:
+            queue.release()
+        return queued
+
+    def wait_for_bound(self, bound: "BoundCall") -> None:
+        queue = self._queue
+        try:
+            bound.workspace.finished.synchronize()
+        except RuntimeError:
+            self._check_device()
+            raise
+        finally:
+            del queue.launched[bound]
+        if not queue.busy_seconds:
+            self._record.note()
 
     def run_self_checks(self, checks: Iterable[SelfCheck], caller: Caller) -> None:
         with self.hold(caller):
@@ -123,10 +180,15 @@ class Engine:
                     self._record.note()
                 self._metrics.observe_compiles()
 
-    def pinning(self, lane: memoryview | None) -> AbstractContextManager[PinnedLane | None]:
-        if lane is None or self._graphs is None:
-            return nullcontext()
-        return closing(PinnedLane(lane, self._staging.device))
+    def close(self, workspace: Workspace) -> None:
+        """Frees a stream's or a lane's graphs and pinned memory."""
+        holding = (
+            self.hold(Caller(Stopwatch()), may_queue=True) if workspace.is_pinned else nullcontext()
+        )
+        with suppress(DeviceLost), holding:
+            if self._graphs:
+                self._graphs.forget(workspace)
+            workspace.close()
 
     @property
     def graph_replay(self) -> Literal["on", "off", "failed"]:
@@ -135,13 +197,49 @@ class Engine:
     def start_graphs(self) -> None:
         """Uses graphs from now on, if the device replays them rightly."""
         device, failure = self._device, self._record.earlier_crash("graph replay")
+        graphs = Graphs(device)
+
+        def check(_: object) -> Any:
+            graphs.compile_copies(self._workspace)
+            return check_graph_replay(device)
+
         if failure is None:
             with self.hold(Caller(Stopwatch())), self._record.checking("graph replay"):
-                failure = run_check(lambda _: check_graph_replay(device), "torch", device).failure
+                failure = run_check(check, "torch", device).failure
         if failure:
             self._stop_graphs(failure)
         else:
-            self._graphs = Graphs(self._staging)
+            self._graphs, self._stream = graphs, torch.cuda.default_stream(device.torch_device)
+
+    def stop(self) -> None:
+        if self._queue.failure is None:  # Unpinning would wait for a device that has hung.
+            self._workspace.close()
+
+    def _distrust(self, graphs: Graphs, workspace: Workspace, failure: str) -> None:
+        if not workspace.is_shared:
+            return self._stop_graphs(failure)
+        # The client may have written to its lane in mid-call, which must cost no one else.
+        workspace.trusts_graphs = False
+        graphs.forget(workspace)
+        self._metrics.graph_check_failures.inc()
+        return log.error("a lane gets no graphs: it failed the check", extra={"error": failure})
+
+    def _replay(
+        self, graph: Graph, job: Job, layer: int, payloads: dict[str, Bytes], caller: Caller
+    ) -> Results:
+        workspace, layout = graph.workspace, job.layout
+        assert layout is not None
+        for name, start in layout.tensors.items():
+            if name not in job.checked:
+                workspace.memory[start : start + len(payloads[name])] = payloads[name]
+        caller.stopwatch.lap("copy_in")
+        graph.launch(
+            job, layer, layout.pack_checked({name: payloads[name] for name in job.checked})
+        )
+        self._staging.wait()
+        caller.stopwatch.lap("kernel")
+        results = {name: x.copy() for name, x in workspace.results(layout, job.results).items()}
+        return results | {"nan_counts": np.array([workspace.nan_count()])}
 
     def _stop_graphs(self, failure: str) -> None:
         self._graphs, self.graph_failure = None, failure
@@ -153,12 +251,14 @@ class Engine:
         job: Job,
         resident: Cache | None,
         layer: int,
-        payloads: list[Bytes],
+        payloads: dict[str, Bytes],
         caller: Caller,
         pause: Pause,
     ) -> Results:
         staging = self._staging
-        sent = staging.send(payloads, [*job.tensors.values()], pause)
+        sent = staging.send(
+            [payloads[name] for name in job.tensors], [*job.tensors.values()], pause
+        )
         tensors = dict(zip(job.tensors, sent, strict=True))
         if resident is None:
             cache = apart(job.inline_cache, staging.device)

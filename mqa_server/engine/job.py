@@ -11,7 +11,8 @@ import torch
 from mqa_kernels import Slots
 from mqa_kernels.planning.plan import Plan
 from mqa_server.engine.backends import SelfCheck
-from mqa_server.engine.staging import STAGING_BYTES, Bytes, PinnedLane, TensorType
+from mqa_server.engine.staging import Bytes, TensorType
+from mqa_server.engine.workspace import Layout, Workspace
 
 MAX_GRAPH_PLAN_BYTES = 8 << 20
 MAX_GRAPH_SCRATCH_BYTES = 64 << 20
@@ -35,7 +36,7 @@ class Inputs(NamedTuple):
 Run: TypeAlias = Callable[[Inputs], dict[str, torch.Tensor] | None]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Job:
     """A call that is checked and planned, and lacks only its layer and its tensors' bytes.
 
@@ -47,9 +48,13 @@ class Job:
     """Names the work in the crash record and the log."""
     run: Run
     tensors: Mapping[str, TensorType] = field(default_factory=dict)
-    """What `run` finds in `Inputs.tensors`, the largest first."""
+    """What `run` finds in `Inputs.tensors`."""
     layer_data: Callable[[Any], Mapping[str, Bytes]] = lambda call: {}
     """Checks the values in a call that can differ by layer. Returns the bytes of those tensors."""
+    checked: frozenset[str] = frozenset()
+    """The names of those tensors."""
+    results: Mapping[str, TensorType] = field(default_factory=dict)
+    """What a kernel's `run` returns under its padded plan, besides any `nan_counts`."""
     finish: Callable[[Results], Results] = lambda results: results
     """Makes the reply's fields of the results, on the host."""
     self_checks: tuple[SelfCheck, ...] = ()
@@ -59,19 +64,21 @@ class Job:
     slots: Slots | None = None
     unread_tokens: int = 0
     """How many of the appended tokens no row reads."""
-    reply_bytes: int = 0
     signature: Hashable = None
     """What decides the launches, besides the plan. Long jobs have none: graphs cannot pause."""
 
     @cached_property
+    def layout(self) -> Layout | None:
+        return Layout.of(self.tensors, self.checked, self.results)
+
+    @cached_property
     def graph_key(self) -> Hashable:
         """Equal for jobs that one graph can serve. None for a job that does not suit a graph."""
-        plan, inputs = self.plan, sum(kind.nbytes for kind in self.tensors.values())
+        plan = self.plan
         if (
             self.signature is None
             or plan is None
-            or not 0 < self.reply_bytes <= STAGING_BYTES // 2
-            or inputs > STAGING_BYTES // 2
+            or self.layout is None
             or plan.buffer.nbytes > MAX_GRAPH_PLAN_BYTES
             or plan.scratch_bytes > MAX_GRAPH_SCRATCH_BYTES
         ):
@@ -101,4 +108,5 @@ class Caller(NamedTuple):
     check_present: Callable[[], None] = lambda: None
     """Raises if the caller has cancelled, or its deadline has passed."""
     request_bytes: int = 0
-    lane: PinnedLane | None = None
+    workspace: Workspace | None = None
+    """That of its stream or lane."""

@@ -30,6 +30,8 @@ class DeviceQueue:
         self._waiting: deque[_Waiter] = deque()
         self._busy_since: float | None = None
         self._stopped = False
+        self.launched: dict[object, float] = {}
+        """When each graph was launched that is still running, though it has left the queue."""
         self.failure: str | None = None
         """Why the device takes no more work. Only a new process can use it again."""
 
@@ -40,8 +42,8 @@ class DeviceQueue:
     @property
     def busy_seconds(self) -> float:
         """How long the device has been held without a pause."""
-        since = self._busy_since
-        return 0.0 if since is None else time.monotonic() - since
+        now = time.monotonic()
+        return now - min([self._busy_since or now, *self.launched.values()])
 
     @contextmanager
     def hold(
@@ -54,16 +56,16 @@ class DeviceQueue:
         """
 
         def pause() -> None:
-            self._release()
-            self._acquire(request_bytes, is_new=False)
+            self.release()
+            self.acquire(request_bytes, is_new=False)
             admit()
 
-        self._acquire(request_bytes, is_new=not may_queue)
+        self.acquire(request_bytes, is_new=not may_queue)
         try:
             admit()
             yield pause
         finally:
-            self._release()
+            self.release()
 
     def fail(self, reason: str) -> None:
         """Refuses the waiting calls, and all later ones."""
@@ -85,18 +87,19 @@ class DeviceQueue:
         patience = threading.Timer(seconds, self.fail, ["a call has outlasted the drain"])
         patience.start()
         with suppress(DeviceLost):
-            self._acquire(0, is_new=False)
-            self._release()
+            self.acquire(0, is_new=False)
+            self.release()
         patience.cancel()
 
-    def _acquire(self, request_bytes: int, *, is_new: bool) -> None:
+    def acquire(self, request_bytes: int, *, is_new: bool) -> bool:
+        """Returns whether it had to wait."""
         with self._lock:
             self.check_alive()
             if is_new and self._stopped:
                 raise Stopping("the server is stopping")
             if self._busy_since is None:
                 self._busy_since = time.monotonic()
-                return
+                return False
             if is_new and self._waiting:
                 self._check_room(request_bytes)
             gate = threading.Lock()
@@ -104,6 +107,7 @@ class DeviceQueue:
             self._waiting.append(_Waiter(gate, request_bytes))
         gate.acquire()
         self.check_alive()
+        return True
 
     def _check_room(self, request_bytes: int) -> None:
         count = len(self._waiting) + 1
@@ -111,7 +115,7 @@ class DeviceQueue:
         size = request_bytes + sum(waiter.request_bytes for waiter in self._waiting)
         check_limit("the size of the waiting calls", size, "max_queue_bytes", self._max_queue_bytes)
 
-    def _release(self) -> None:
+    def release(self) -> None:
         with self._lock:
             self._busy_since = time.monotonic() if self._waiting else None
             if self._waiting:

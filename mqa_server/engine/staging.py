@@ -89,24 +89,3 @@ class Staging:
     def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
-
-
-class PinnedLane:
-    """The start of a lane's memory, pinned. The GPU uses it in place, which saves two copies."""
-
-    def __init__(self, memory: memoryview, device: torch.device) -> None:
-        self.pinned = torch.frombuffer(memory, dtype=torch.uint8)[: STAGING_BYTES // 2]
-        self.array = self.pinned.numpy()
-        self._address = self.pinned.data_ptr()
-        torch.cuda.set_device(device)
-        self._runtime: Any = torch.cuda.cudart()
-        torch.cuda.check_error(self._runtime.cudaHostRegister(self._address, len(self.array), 0))
-
-    def find(self, payload: Bytes) -> torch.Tensor | None:
-        """The payload, if it lies in the pinned part."""
-        start = np.frombuffer(payload, np.uint8).ctypes.data - self._address
-        end = start + len(payload)
-        return self.pinned[start:end] if start >= 0 and end <= len(self.array) else None
-
-    def close(self) -> None:
-        self._runtime.cudaHostUnregister(self._address)

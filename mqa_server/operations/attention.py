@@ -83,8 +83,10 @@ class Attend(KernelOperation):
     def prepare(self, call: Call, server: Resources) -> Job:
         checked = KernelCall(call, FAMILY, server)
         q, heads, layout = checked.q, checked.heads, checked.cache.layout
-        size = q.numel() * output_dtype(q).itemsize + self.return_lse * 4 * len(q) * heads
-        server.limits.check_reply(size)
+        results = {"output": TensorType(output_dtype(q), tuple(q.shape))}
+        if self.return_lse:
+            results["lse"] = TensorType(torch.float32, (len(q), heads))
+        server.limits.check_reply(sum(kind.nbytes for kind in results.values()))
         kernel = self.kernel or server.decode_kernel
         if self.kernel is None and kernel != "unified":
             kernel = kernel if suits_paged_decode(checked.rows, heads, layout) else "unified"
@@ -102,12 +104,13 @@ class Attend(KernelOperation):
         plan = checked.plan(mqa_kernels.plan_attention, variant, window=self.window, kernel=kernel)
         server.limits.check_scratch(plan.scratch_bytes)
         check_attention_queries(q, plan, Scoring(sinks=sinks, alibi_slopes=slopes))
+        per_head = {name: call.tensors[name].type for name in _PER_HEAD if name in call.tensors}
         return checked.job(
             plan,
             partial(self.run, variant.softcap),
-            size,
-            lambda results: results | {"kernel": kernel},
-            layer_types={"scoring": scalars_type(3)},
+            results,
+            lambda found: {name: found[name] for name in results} | {"kernel": kernel},
+            layer_types={"scoring": scalars_type(3), **per_head},
             layer_data=partial(_scoring_data, layout),
         )
 
@@ -170,6 +173,7 @@ def _prepare_write(
         run=run,
         tensors=types | {"descales": scalars_type(2)},
         layer_data=descale_data,
+        checked=frozenset({"descales"}),
         self_checks=self_checks,
     )
 

@@ -92,6 +92,9 @@ class Step:
     slots: Array | None = None
     _known: dict[str, dict[Hashable, Any]] = field(default_factory=dict)
 
+    def recall(self, kind: str, key: Hashable) -> Any:
+        return self._known.get(kind, {}).get(key)
+
     def remember(self, kind: str, key: Hashable, work_out: Callable[[], T]) -> T:
         """Each kind has its own bound, so that many different jobs do not evict their plan."""
         known = self._known.setdefault(kind, {})

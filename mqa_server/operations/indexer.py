@@ -84,14 +84,15 @@ class Logits(KernelOperation):
     def prepare(self, call: Call, server: Resources) -> Job:
         checked, variant = _check_queries(call, server)
         width = checked.contiguous_keys if self.width is None else self.width
-        size = server.limits.check_reply(4 * len(checked.rows) * (width or checked.rows.longest))
+        server.limits.check_reply(4 * len(checked.rows) * (width or checked.rows.longest))
         plan = checked.plan(mqa_kernels.plan_logits, variant, width=width)
 
         def trim(results: Results) -> Results:
             """A graph's plan is padded, and so are its logits."""
             return {"logits": results["logits"][:, : plan.width]}
 
-        return checked.job(plan, self.run, size, trim)
+        padded = TensorType(torch.float32, (plan.num_rows, plan.spec.padded().width))
+        return checked.job(plan, self.run, {"logits": padded}, trim)
 
     def run(self, inputs: Inputs) -> dict[str, torch.Tensor]:
         cache, plan, _, tensors, pause = inputs
@@ -122,12 +123,16 @@ class Select(KernelOperation):
     def prepare(self, call: Call, server: Resources) -> Job:
         checked, variant = _check_queries(call, server)
         k, limits = check_int("k", self.k, 1, MAX_K), server.limits
-        size = limits.check_reply(4 * len(checked.rows) * k * len(self.wanted))
+        limits.check_reply(4 * len(checked.rows) * k * len(self.wanted))
         limits.check_scratch(least_scratch_bytes(checked.rows.longest, k, server.device))
         plan = checked.plan(
             mqa_kernels.plan_select, variant, k=k, scratch_bytes=limits.max_scratch_bytes
         )
-        return checked.job(plan, self.run, size, _count_nans)
+        results = {
+            name: TensorType(torch.float32 if name == "scores" else torch.int32, (plan.num_rows, k))
+            for name in self.wanted
+        }
+        return checked.job(plan, self.run, results, _count_nans)
 
     def run(self, inputs: Inputs) -> dict[str, torch.Tensor]:
         cache, plan, _, tensors, pause = inputs

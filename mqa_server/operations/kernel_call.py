@@ -81,7 +81,7 @@ class KernelCall:
         self,
         plan: Plan[Any],
         run: Callable[[Inputs], dict[str, torch.Tensor]],
-        reply_bytes: int,
+        results: Mapping[str, TensorType],
         finish: Callable[[Results], Results],
         layer_types: Mapping[str, TensorType] = {},
         **more: Any,
@@ -93,12 +93,13 @@ class KernelCall:
         job = Job(
             description=self._description,
             run=run if self._is_chunked else lambda inputs: run(inputs._replace(pause=None)),
-            tensors={"q": types["q"], **types, **layer_types},
-            finish=lambda results: finish(results) | execution,
+            tensors={**types, **layer_types},
+            checked=frozenset(layer_types),
+            finish=lambda found: finish(found) | execution,
             self_checks=self._self_checks,
             inline_cache=None if is_resident else self.cache,
             plan=plan,
-            reply_bytes=reply_bytes,
+            results=results,
             signature=call.signature if is_resident and not self._is_chunked else None,
             **more,
         )
@@ -125,6 +126,7 @@ class KernelCall:
             run=run,
             tensors={**job.tensors, **write.tensors},
             layer_data=lambda call: {**job.layer_data(call), **write.layer_data(call)},
+            checked=job.checked | write.checked,
             self_checks=write.self_checks + job.self_checks,
             slots=slots,
             unread_tokens=step.remember(

@@ -4,9 +4,12 @@ import logging
 import time
 from functools import partial
 
-from mqa_server.caches.registry import Handle
+from mqa_client.wire.bound import MAX_SCALARS
+from mqa_server.caches.registry import Cache, Handle
 from mqa_server.engine.engine import Engine
 from mqa_server.engine.job import Caller, Job, Results
+from mqa_server.engine.workspace import Workspace
+from mqa_server.operations.bound import BoundCall
 from mqa_server.operations.call import Call, Resources
 from mqa_server.telemetry.metrics import Metrics
 
@@ -33,10 +36,38 @@ class Pipeline:
             job = call.step.remember("job", key, prepare)
         else:
             job = prepare()
+        return self._run(job, call, cache, layer, caller)
+
+    def bind(self, call: Call, workspace: Workspace) -> BoundCall | None:
+        """For a kernel call that has just run. None if it cannot be bound."""
+        exclusions = self.server.backends.exclusion_count
+        job = call.step.recall("job", (call.signature, exclusions))
+        if not isinstance(call.cache, Handle) or job is None or job.layout is None:
+            return None
+        if len(call.scalars) > MAX_SCALARS or call.tensors.keys() - job.tensors.keys():
+            return None
+        layers = self.server.registry.find(call.cache).layers
+        bound = BoundCall(call, job, workspace, layers, exclusions)
+        self._find_graph(bound)
+        return bound
+
+    def run_bound(self, bound: BoundCall, call: Call, caller: Caller) -> Results:
+        """Until it has a graph that has passed its checks."""
+        job, cache = bound.job, self.server.registry.find(bound.handle)
+        results = self._run(job, call, cache, call.layer or 0, caller)
+        self._find_graph(bound)
+        return results
+
+    def _find_graph(self, bound: BoundCall) -> None:
+        if not bound.job.unread_tokens:  # Those are counted and logged on the general way.
+            bound.graph = self.engine.checked_graph(bound.job, bound.workspace)
+
+    def _run(
+        self, job: Job, call: Call, cache: Cache | None, layer: int, caller: Caller
+    ) -> Results:
         data = {name: tensor.data for name, tensor in call.tensors.items()}
         data.update(job.layer_data(call))
-        payloads = [data[name] for name in job.tensors]
-        results = self.engine.run(job, cache, layer, payloads, caller, call.fence)
+        results = self.engine.run(job, cache, layer, data, caller, call.fence)
         if job.unread_tokens:
             self._warn_of_unread(job)
         return results

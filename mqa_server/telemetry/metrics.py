@@ -1,11 +1,13 @@
 """The server's Prometheus metrics. No label holds a caller's text."""
 
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from itertools import product
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.registry import Collector
 
 from mqa_client.wire import OPERATIONS
 from mqa_kernels import compile_count
@@ -16,8 +18,19 @@ _SECONDS = [round(step * 10.0**power, 6) for power in range(-5, 2) for step in (
 _ALERTED_STATUSES = ("OK", "INTERNAL", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED")
 
 
+class _BeforeScrape(Collector):
+    def __init__(self, update: Callable[[], None]) -> None:
+        self._update = update
+
+    def collect(self) -> list[Any]:
+        self._update()
+        return []
+
+
 class Metrics:
     def __init__(self, registry: CollectorRegistry) -> None:
+        self._later: deque[tuple[str, Any, int, Mapping[str, float]]] = deque()
+        registry.register(_BeforeScrape(self.catch_up))  # First, so that the others see its effect.
         self.requests = Counter(
             "mqa_requests", "Calls answered.", ["operation", "status"], registry=registry
         )
@@ -135,6 +148,25 @@ class Metrics:
             self._labelled(self.split_kv, operation).observe(results["execution"].split_kv)
         if nan_count := results.get("nan_count"):
             self.nan_scores.inc(nan_count)
+
+    def observe_later(
+        self, operation: str, execution: Any, nan_count: int, stages: Mapping[str, float]
+    ) -> None:
+        """For a bound call's replay, whose client may be about to send the next."""
+        self._later.append((operation, execution, nan_count, stages))
+
+    def catch_up(self) -> None:
+        """Called while the GPU is busy, and before each scrape."""
+        while self._later:
+            try:
+                operation, execution, nan_count, stages = self._later.popleft()
+            except IndexError:  # Another thread has taken it.
+                return
+            self.graph_replays.inc()
+            self.observe_success(operation, sum(stages.values()))
+            self.observe_results(
+                operation, {"execution": execution, "nan_count": nan_count}, stages
+            )
 
     def observe_compiles(self) -> None:
         if (count := compile_count()) > self._compiles_seen:

@@ -84,12 +84,12 @@ class Service:
         except (LimitExceeded, Stopping) as error:
             self._outcomes.abort("RunSteps", error, context)
 
-    def _open_lane(self, _: pb.OpenLaneRequest, caller: Caller) -> Results:
+    def _open_lane(self, request: pb.OpenLaneRequest, caller: Caller) -> Results:
         if self._lanes is None:
             raise InvalidArgument(
                 "lane is set, but this server offers none; start it with --lane-dir"
             )
-        return self._lanes.offer()
+        return self._lanes.offer(request.bound_calls)
 
     def _get_server_info(self, _: pb.GetServerInfoRequest, caller: Caller) -> Results:
         server, engine = self._pipeline.server, self._pipeline.engine

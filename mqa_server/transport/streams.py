@@ -7,19 +7,23 @@ from contextlib import contextmanager
 from functools import partial
 
 from mqa_client.wire import WireError
+from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.codecs import SharedMemoryCodec, TensorCodec, decode
-from mqa_client.wire.steps import STEPS_PER_STREAM
+from mqa_client.wire.steps import STEPS_PER_STREAM, LaneMemory
 from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_server.engine.job import Caller, Stopwatch
-from mqa_server.engine.staging import PinnedLane
+from mqa_server.engine.workspace import Workspace
 from mqa_server.errors import Cancelled, Expired, LimitExceeded, Stopping, check_limit
 from mqa_server.operations.call import Step
 from mqa_server.operations.families import KERNELS
+from mqa_server.transport.bindings import Bindings, Unbound
 from mqa_server.transport.calls import Calls
 from mqa_server.transport.decode import decode_step
 from mqa_server.transport.outcomes import Origin, Outcomes
+
+_BOUND_TAG = bytes([wire.TAG])
 
 
 class Stream:
@@ -29,7 +33,7 @@ class Stream:
         outcomes: Outcomes,
         origin: Origin,
         is_connected: Callable[[], bool],
-        memory: memoryview | None,
+        memory: LaneMemory | None,
     ) -> None:
         self._calls = calls
         self._outcomes = outcomes
@@ -38,41 +42,93 @@ class Stream:
         self._is_connected = is_connected
         self._steps: dict[int, Step | str] = {}
         """A step that could not be decoded is kept as its error message."""
-        self._lane = None if memory is None else SharedMemoryCodec(memory)
-        self.pinned: PinnedLane | None = None
+        self._lane = None if memory is None else SharedMemoryCodec(memory.general)
+        self.workspace = Workspace(None if memory is None else memory.bound)
+        self._bindings = Bindings(
+            calls.pipeline, calls.metrics, self.workspace, self._presence_check
+        )
         self.is_busy = False
         self.is_stopping = False
 
-    def answers(self, requests: Iterable[bytes | LimitExceeded]) -> Iterator[bytes]:
-        """One reply for each request. An oversized request is given as its `LimitExceeded`."""
-        for request in requests:
-            self.is_busy = True
-            self._count += 1
-            yield self._answer(request)
-            self.is_busy = False
-            if self.is_stopping:
-                raise Stopping("the server is stopping")
+    def __enter__(self) -> None:
+        """Around each call and the sending of its reply, which a drain lets finish."""
+        self.is_busy = True
+        self._count += 1
 
-    def _answer(self, data: bytes | LimitExceeded) -> bytes:
-        """From a `RunStepsRequest` to its `RunStepsResponse`."""
+    def __exit__(self, *_: object) -> None:
+        self.is_busy = False
+        if self.is_stopping:
+            raise Stopping("the server is stopping")
+
+    @property
+    def is_latest(self) -> bool:
+        """Whether no other caller has sent anything since."""
+        return self._calls.latest is self.workspace
+
+    def close(self) -> None:
+        self._calls.pipeline.engine.close(self.workspace)
+        del self._bindings  # They and the stream refer to each other, and hold plans on the device.
+
+    def answers(self, requests: Iterable[bytes]) -> Iterator[bytes]:
+        for request in requests:
+            with self:
+                yield self.answer(request)
+
+    def answer(self, data: bytes | LimitExceeded) -> bytes:
+        """From a `RunStepsRequest`, or the error of one that was too large, to its response."""
         name, stopwatch, response = "RunSteps", Stopwatch(), pb.RunStepsResponse()
+        start = wire.REQUEST_AT + wire.FRAME_BYTES
+        if (
+            isinstance(data, bytes)
+            and data[:1] == _BOUND_TAG
+            and start + len(data) <= wire.REPLY_AT
+        ):
+            self.workspace.memory[start : start + len(data)] = data
+            reply = self.answer_bound(len(data))
+            return reply if isinstance(reply, bytes) else bytes((reply or b"")[wire.FRAME_BYTES :])
         try:
             request, codec, size = self._read(data)
             step, kind = self._step(request), request.WhichOneof("call")
-            if kind is None:
+            if request.HasField("bind"):
+                self._bindings.release(request.bind)
+            if kind not in KERNELS:
                 raise InvalidArgument(f"call is missing; it must be one of {', '.join(KERNELS)}")
             name = KERNELS[kind][1].__name__
-            caller = Caller(stopwatch, self._presence_check(request.timeout), size, self.pinned)
+            caller = Caller(stopwatch, self._presence_check(request.timeout), size, self.workspace)
             messages = getattr(request, kind), getattr(response, kind)
             step_of = None if step is None else partial(_shared_step, step)
-            self._calls.answer(name, *messages, codec, caller, step_of)
+            call = self._calls.answer(name, *messages, codec, caller, step_of)
+            wants_binding = request.HasField("bind") and step is not None
+            if wants_binding and (binding := self._bindings.bind(request.bind, call)):
+                response.binding.CopyFrom(binding)
             self._outcomes.succeeded(name, stopwatch.elapsed, self._call_origin)
             return codec.encode(response)
         except Exception as error:
-            origin = self._call_origin()
-            code, message = self._outcomes.failed(name, error, origin)
-            failure = pb.Failure(code=code.value[0], message=message, request_id=origin.request_id)
-            return pb.RunStepsResponse(failure=failure).SerializeToString()
+            return self._failure(name, error)
+
+    def answer_bound(self, size: int | None) -> bytes | memoryview | None:
+        """Runs the bound call in the workspace, of `size` bytes unless it came by shared memory.
+
+        Returns a response if it did not run; otherwise its reply as a frame, if it was sent.
+        """
+        self._calls.latest = self.workspace
+        try:
+            end = self._bindings.run(size).layout.reply_end
+        except Unbound:
+            return pb.RunStepsResponse(unbound=True).SerializeToString()
+        except Exception as error:
+            return self._failure(self._bindings.name, error)
+        if size is None:
+            return None
+        reply = self.workspace.memory[wire.REPLY_AT : end]
+        reply[: wire.PREFIX.size] = wire.prefix(wire.REPLY_AT, end)
+        return reply
+
+    def _failure(self, name: str, error: Exception) -> bytes:
+        origin = self._call_origin()
+        code, message = self._outcomes.failed(name, error, origin)
+        failure = pb.Failure(code=code.value[0], message=message, request_id=origin.request_id)
+        return pb.RunStepsResponse(failure=failure).SerializeToString()
 
     def _read(self, data: bytes | LimitExceeded) -> tuple[pb.RunStepsRequest, TensorCodec, int]:
         try:
@@ -149,16 +205,16 @@ class Streams:
         origin: Origin,
         is_connected: Callable[[], bool],
         hang_up: Callable[[], object],
-        memory: memoryview | None = None,
+        memory: LaneMemory | None = None,
     ) -> Iterator[Stream]:
         stream = Stream(self._calls, self._outcomes, origin, is_connected, memory)
         with self._changed:
             self.check_room()
             self._hang_ups[stream] = hang_up
         try:
-            with self._calls.pipeline.engine.pinning(memory) as stream.pinned:
-                yield stream
+            yield stream
         finally:
+            stream.close()
             with self._changed:
                 del self._hang_ups[stream]
                 self._changed.notify_all()

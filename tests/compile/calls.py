@@ -12,6 +12,7 @@ from mqa_kernels.formats.floats import E2M1, E4M3FN, E4M3FNUZ, SmallFloat
 from mqa_kernels.formats.kv_layout import default_block_size
 from mqa_kernels.indexer import backends
 from mqa_kernels.planning.batch import Batch
+from mqa_kernels.staging import copies
 
 ROWS = mqa.Rows.decode([[0]], [1])
 """Any batch compiles every kernel that some other batch could need."""
@@ -141,6 +142,13 @@ class Planning(Call):
                 mqa.plan_attention(Attend(64).cache(), rows, heads=8)
             else:
                 mqa.plan_logits(Logits("fp8").cache(), rows, heads=8)
+
+
+class Copies(Call):
+    def __call__(self) -> None:
+        device, words = mqa.Device.of("cpu"), torch.empty(8, dtype=torch.int32)
+        copies.copy_in(device, *[words] * 5)
+        copies.copy_out(device, words, [(words, 0)], words, copies.Signals(*[words] * 5))
 
 
 class TopK(Call):

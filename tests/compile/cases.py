@@ -11,6 +11,7 @@ from itertools import product
 from tests.compile.calls import (
     Attend,
     Call,
+    Copies,
     Gather,
     IndexWrite,
     KVWrite,
@@ -52,6 +53,7 @@ def _demanding() -> Iterator[Call]:
             backend=backend,
         )
     yield from (IndexWrite("fp8", shuffled=True), KVWrite(128, "fp8", token_scales=True), TopK())
+    yield Copies()
     yield Gather("fp8", shuffled=True, huge=True)
     yield from (
         Planning(form) for form in ("decode", "ends", "prefill", "ranges", "contiguous", "host")

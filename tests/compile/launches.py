@@ -12,6 +12,7 @@ from mqa_kernels.indexer import triton_backend as indexer
 from mqa_kernels.indexer.settings import LogitsSettings
 from mqa_kernels.launch import LaunchSettings
 from mqa_kernels.planning import triton_backend as planning
+from mqa_kernels.staging import copies
 from tests.compile.calls import Call, Planning
 from tests.compile.chips import Chip
 
@@ -107,6 +108,7 @@ def launches_of(chip: Chip, call: Call) -> list[Launch]:
         mock.patch.object(attention, "launch", record),
         mock.patch.object(indexer, "launch", record),
         mock.patch.object(planning, "launch", record),
+        mock.patch.object(copies, "launch", record),
     ):
         if call.is_offered():
             call()

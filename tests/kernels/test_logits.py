@@ -263,9 +263,8 @@ def test_output_offsets_pass_32_bits(target, last_row):
     store_scales(cache, [0], [3])
     lens = torch.zeros(last_row + 1, dtype=torch.int32)
     lens[-1] = 1
-    plan = plan_logits(
-        cache, Rows.decode(lens[:, None] * 0, lens), heads=64, width=2**20, backend=target.backend
-    )
+    rows = Rows.ranges([[0]], 0 * lens, 0 * lens, lens)
+    plan = plan_logits(cache, rows, heads=64, width=2**20, backend=target.backend)
     q, weights = (x.to(target.device) for x in probe(last_row + 1))
     assert mqa_logits(q, weights, cache, plan, clean=False)[last_row, 0] == 3
 

@@ -161,7 +161,7 @@ def test_large_transfers_go_in_pieces_and_a_refused_one_changes_nothing(serve, k
         ("index", {"format": "int8"}, "format is 'int8'"),
         ("index", {"format": "mxfp4", "key_scales": "exact"}, "key_scales is 'exact'"),
         ("kv", {"dtype": "float32"}, "dtype is 'float32'"),
-        ("kv", {"head_dim": 80}, "head_dim is 80"),
+        ("kv", {"head_dim": 72}, "head_dim is 72"),
         ("kv", {"token_scales": True}, "token_scales needs an FP8 cache"),
     ],
 )

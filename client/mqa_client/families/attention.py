@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from mqa_client.blocks import check_label
+from mqa_client.bound import awaitable_in_step, blocking_in_step
 from mqa_client.calling import Call, Connected, awaitable, blocking
 from mqa_client.calls import attention, server
 from mqa_client.calls.blocks import AsyncCache, Cache
@@ -119,7 +120,7 @@ def _kv_geometry(keys: Array, values: Array) -> tuple[KVLayout, int, int, int, i
 
 
 class KVStep(Step):
-    attend = blocking(attention.attend)
+    attend = blocking_in_step(attention.attend)
 
 
 class KVCache(Cache):
@@ -140,7 +141,7 @@ class Methods:
 
 
 class AsyncKVStep(Step):
-    attend = awaitable(attention.attend)
+    attend = awaitable_in_step(attention.attend)
 
 
 class AsyncKVCache(AsyncCache):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from mqa_client.blocks import check_dtype, check_label, label_of
+from mqa_client.bound import awaitable_in_step, blocking_in_step
 from mqa_client.calling import Call, Connected, awaitable, blocking
 from mqa_client.calls import indexer, server
 from mqa_client.calls.blocks import AsyncCache, Cache
@@ -104,8 +105,8 @@ def inline_keys(self: Connected, keys: TensorLike, key_scales: TensorLike) -> pb
 
 
 class IndexStep(Step):
-    logits = blocking(indexer.logits)
-    select = blocking(indexer.select)
+    logits = blocking_in_step(indexer.logits)
+    select = blocking_in_step(indexer.select)
 
 
 class IndexCache(Cache):
@@ -129,8 +130,8 @@ class Methods:
 
 
 class AsyncIndexStep(Step):
-    logits = awaitable(indexer.logits)
-    select = awaitable(indexer.select)
+    logits = awaitable_in_step(indexer.logits)
+    select = awaitable_in_step(indexer.select)
 
 
 class AsyncIndexCache(AsyncCache):

@@ -1,20 +1,21 @@
 """The transport of `AsyncClient`."""
 
 import asyncio
-import mmap
 import socket
+import time
 from typing import Any
 
 import grpc
 
-from mqa_client.calling import Rpc
+from mqa_client.calling import Rpc, typed_errors
 from mqa_client.errors import Unavailable
-from mqa_client.transport.base import Transport, unary_reply
+from mqa_client.transport.base import Flight, Transport, unary_reply
 from mqa_client.transport.links import Link, enter_lane, link_errors, raise_if_failed
 from mqa_client.transport.retries import Retries
 from mqa_client.wire import REQUEST_ID
+from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import FRAME_HEADER, frame
+from mqa_client.wire.steps import FRAME_HEADER, LaneMemory, frame
 
 
 class _Stream(Link):
@@ -36,6 +37,12 @@ class _Stream(Link):
             raise Unavailable("the server ended the stream")
         return response
 
+    def send_bound(self, end: int, timeout: float | None) -> None:
+        self._unsent = bytes(self.bound_memory[wire.REQUEST_AT + wire.FRAME_BYTES : end])
+
+    async def receive_bound(self) -> Any:
+        return await self.exchange(self._unsent)
+
     async def _write(self, request: bytes) -> None:
         """Leaves a refused stream to the read, which says why. A failed write would hide that."""
         if not self._accepted:
@@ -56,7 +63,7 @@ class _Stream(Link):
 class _Lane(Link):
     def __init__(
         self,
-        memory: mmap.mmap,
+        memory: LaneMemory,
         peer: socket.socket,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
@@ -70,7 +77,8 @@ class _Lane(Link):
     async def connect(cls, offer: pb.OpenLaneResponse) -> "_Lane":
         peer = socket.socket(socket.AF_UNIX)
         try:
-            memory = await asyncio.to_thread(enter_lane, peer, offer)
+            file = await asyncio.to_thread(enter_lane, peer, offer)
+            memory = LaneMemory.of(file, offer.size, offer.bound_offset)
             return cls(memory, peer, *await asyncio.open_unix_connection(sock=peer))
         except BaseException:
             peer.close()
@@ -78,6 +86,26 @@ class _Lane(Link):
 
     async def exchange(self, request: bytes) -> Any:
         self._writer.write(frame(request))
+        while not (reply := await self._frame()):  # A late bell.
+            pass
+        return reply
+
+    def send_bound(self, end: int, timeout: float | None) -> None:
+        if (words := self._words) is None:
+            self._writer.write(bytes(self.bound_memory[wire.REQUEST_AT : end]))
+            return
+        words[wire.CLIENT_ASLEEP] = 1  # An event loop cannot poll.
+        self._publish(words)
+        self._writer.write(wire.BELL)
+
+    async def receive_bound(self) -> bytes | None:
+        """None once shared memory holds the results."""
+        while not (reply := await self._frame()):
+            if self._words is not None and self._words[wire.DONE] == self._sequence:
+                return None
+        return reply
+
+    async def _frame(self) -> bytes:
         (size,) = FRAME_HEADER.unpack(await self._reader.readexactly(FRAME_HEADER.size))
         return await self._reader.readexactly(size)
 
@@ -95,7 +123,7 @@ class AsyncTransport(Transport[_Stream | _Lane]):
     _grpc = grpc.aio
 
     async def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
-        retries = Retries(rpc, self._retries)
+        retries = Retries(rpc, self.retries)
         while True:
             try:
                 return await self._send_once(retries.rpc, step)
@@ -103,6 +131,17 @@ class AsyncTransport(Transport[_Stream | _Lane]):
                 if self._closed:
                     raise
                 await asyncio.sleep(retries.pause_after(error))
+
+    async def finish(self, flight: Flight) -> Any:
+        left = None if flight.deadline is None else flight.deadline - time.monotonic()
+        try:
+            with typed_errors(), link_errors():
+                async with asyncio.timeout(left):
+                    reply = await flight.bound.link.receive_bound()
+        except BaseException:
+            self._abandon(flight)
+            raise
+        return self._land(flight, reply)
 
     async def _send_once(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         with self._fenced(rpc):
@@ -121,5 +160,7 @@ class AsyncTransport(Transport[_Stream | _Lane]):
 
     async def _new_link(self) -> _Stream | _Lane:
         if self._lane:
-            return await _Lane.connect(await self._send_once(Rpc(pb.OpenLaneRequest(), None)))
+            return await _Lane.connect(
+                await self._send_once(Rpc(pb.OpenLaneRequest(bound_calls=True), None))
+            )
         return _Stream(self._start("RunSteps"))

@@ -3,21 +3,23 @@
 import ipaddress
 import random
 import re
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakSet
 
 import grpc
 
 from mqa_client.access import Access
 from mqa_client.calling import Rpc
-from mqa_client.errors import DeadlineExceeded, MqaError, Unavailable
+from mqa_client.errors import DeadlineExceeded, MqaError, Unavailable, from_failure
 from mqa_client.transport.forks import LOCK, TRANSPORTS, before_opening_channel
-from mqa_client.transport.links import Link, close_all, encode, with_tensors
+from mqa_client.transport.links import Link, close_all, encode, link_errors, with_tensors
 from mqa_client.transport.retries import is_write
 from mqa_client.wire import SERVICE
+from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.codecs import AttachmentCodec, TensorCodec, decode
 from mqa_client.wire.steps import MAX_ABANDONED
@@ -43,6 +45,14 @@ _RANDOM = random.SystemRandom()
 L = TypeVar("L", bound=Link)
 
 
+class Flight(NamedTuple):
+    """A bound call that has been sent."""
+
+    bound: Any
+    fence: int
+    deadline: float | None
+
+
 class Transport(Generic[L]):
     """Opens its channel on first use, as an asyncio channel belongs to the loop that runs then."""
 
@@ -55,19 +65,77 @@ class Transport(Generic[L]):
         self.timeout = timeout
         self._address = address
         self._lane = lane
-        self._retries = retries
+        self.retries = retries
         self._access = access
         self._channel: Any = None
         self._methods: dict[str, Any] = {}
         self._closed = False
         self._idle: list[L] = []
         self._abandoned: deque[int] = deque(maxlen=MAX_ABANDONED)
+        self._calls_in_flight = 0
         self._links: WeakSet[L] = WeakSet()
         with LOCK:
             TRANSPORTS.add(self)
 
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         raise NotImplementedError
+
+    def start(
+        self, candidates: Iterable[Any], arguments: dict[str, Any], timeout: float | None
+    ) -> Flight | None:
+        """Sends a bound call, if one of the candidates' links is idle. `finish` must follow."""
+        with LOCK:
+            for bound in candidates:
+                link = bound.link
+                # Only a message can name the writes that got no reply.
+                if (
+                    link in self._idle
+                    and link.bindings[bound.number] is bound
+                    and not (bound.is_write and self._abandoned)
+                ):
+                    self._idle.remove(link)
+                    self._calls_in_flight += 1
+                    break
+            else:
+                return None
+        fence = next(link.fences) if bound.is_write else 0
+        flight = Flight(bound, fence, None if timeout is None else time.monotonic() + timeout)
+        try:
+            bound.write(arguments, fence, timeout)
+            if not link.is_open():  # Nothing has been sent, so even a write can go on a new link.
+                self._abandon(flight._replace(fence=0))
+                return None
+            link.send_bound(bound.end, timeout)
+        except BaseException as error:
+            self._abandon(flight)
+            with link_errors():
+                raise error
+        return flight
+
+    def _land(self, flight: Flight, reply: Any) -> Any:
+        """The result, or None if the call must go the general way. No reply means shared memory."""
+        bound, outcome = flight.bound, None
+        try:
+            if reply is None:
+                return bound.read(bound.memory, 0)
+            if reply[0] == wire.TAG:
+                return bound.read(reply, wire.REPLY_AT + wire.FRAME_BYTES)
+            bound.link.bindings[bound.number] = None
+            outcome = pb.RunStepsResponse.FromString(bytes(reply))
+        finally:
+            with LOCK:
+                self._calls_in_flight -= 1
+                self._keep(bound.link)
+        if outcome.HasField("failure"):
+            raise from_failure(outcome.failure)
+        return None
+
+    def _abandon(self, flight: Flight) -> None:
+        flight.bound.link.close()  # Its reply may still come, and would pass for the next call's.
+        with LOCK:
+            self._calls_in_flight -= 1
+            if flight.fence:
+                self._abandoned.append(flight.fence)
 
     def close_idle_channel(self) -> bool:
         """Called before a fork, under `LOCK`. Returns whether the channel is now closed."""
@@ -138,10 +206,13 @@ class Transport(Generic[L]):
             link.close()  # Its reply may still come, and would be taken for the next call's.
             raise
         with LOCK:
-            if self._closed or len(self._idle) >= _MAX_IDLE_LINKS:
-                link.close()
-            else:
-                self._idle.append(link)
+            self._keep(link)
+
+    def _keep(self, link: L) -> None:
+        if self._closed or len(self._idle) >= _MAX_IDLE_LINKS:
+            link.close()
+        else:
+            self._idle.append(link)
 
     @contextmanager
     def _fenced(self, rpc: Rpc) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The transport of `Client`."""
 
+import os
 import queue
 import select
 import socket
@@ -8,18 +9,19 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
-from weakref import WeakSet, finalize
+from weakref import finalize
 
 import grpc
 
-from mqa_client.calling import Rpc
+from mqa_client.calling import Rpc, typed_errors
 from mqa_client.errors import DeadlineExceeded, Unavailable
-from mqa_client.transport.base import Transport, unary_reply
+from mqa_client.transport.base import Flight, Transport, unary_reply
 from mqa_client.transport.forks import LOCK
 from mqa_client.transport.links import Link, close_all, enter_lane, link_errors, raise_if_failed
 from mqa_client.transport.retries import Retries
+from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import frame, frame_size, receive, spin_until_readable
+from mqa_client.wire.steps import SPIN_SECONDS, LaneMemory, frame, frame_size, receive, receive_into
 
 _WATCH_SECONDS = 0.05
 
@@ -35,8 +37,14 @@ class _Stream(Link):
         threading.Thread(target=self._watch, name="mqa-deadline", daemon=True).start()
 
     def exchange(self, request: bytes, timeout: float | None) -> Any:
-        self._deadline = None if timeout is None else time.monotonic() + timeout
         self._requests.put(request)
+        return self.receive(None if timeout is None else time.monotonic() + timeout)
+
+    def send_bound(self, end: int, timeout: float | None) -> None:
+        self._requests.put(bytes(self.bound_memory[wire.REQUEST_AT + wire.FRAME_BYTES : end]))
+
+    def receive(self, deadline: float | None, is_bound: bool = False) -> Any:
+        self._deadline = deadline
         try:
             return next(self._call)
         except StopIteration:
@@ -64,33 +72,85 @@ class _Stream(Link):
 
 
 class _Lane(Link):
-    _open: ClassVar[WeakSet["_Lane"]] = WeakSet()
+    _latest: ClassVar[int] = 0
+    """The lane that began to wait last. Only that one polls: two would fight for the GIL."""
 
     def __init__(self, offer: pb.OpenLaneResponse) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         try:
             with link_errors():
-                super().__init__(enter_lane(self._socket, offer))
+                file = enter_lane(self._socket, offer)
         except BaseException:
             self._socket.close()
             raise
+        super().__init__(LaneMemory.of(file, offer.size, offer.bound_offset))
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
-        self._open.add(self)
 
     def exchange(self, request: bytes, timeout: float | None) -> Any:
+        deadline = None if timeout is None else time.monotonic() + timeout
         with link_errors():
-            self._socket.settimeout(None if timeout is None else max(timeout, 1e-9))
+            self._limit(deadline)
             self._socket.sendall(frame(request))
-            if len(self._open) == 1:  # Several would only fight for the GIL.
-                spin_until_readable(self._readable)
-            return receive(self._socket, frame_size(self._socket))
+            return self.receive(deadline)
+
+    def send_bound(self, end: int, timeout: float | None) -> None:
+        if (words := self._words) is None:
+            self._socket.settimeout(timeout)
+            self._socket.sendall(self.bound_memory[wire.REQUEST_AT : end])
+            return
+        words[wire.CLIENT_ASLEEP] = 0
+        self._publish(words)
+        self._readable.poll(0)  # A system call orders that store before this load.
+        if words[wire.SERVER_ASLEEP]:
+            self._socket.sendall(wire.BELL)
+
+    def receive(self, deadline: float | None, is_bound: bool = False) -> Any:
+        """The next frame, or None once shared memory holds a bound call's results.
+
+        Waking a sleeping CPU takes longer than most kernels, so it polls for a while first.
+        """
+        words, poll = self._words if is_bound else None, self._readable.poll
+        until, _Lane._latest = time.perf_counter() + SPIN_SECONDS, id(self)
+        while True:
+            is_done = words is not None and words[wire.DONE] == self._sequence
+            is_readable = poll(0)  # This also orders that load before those of the results.
+            if is_done:
+                return None
+            if not is_readable and _Lane._latest == id(self) and time.perf_counter() < until:
+                os.sched_yield()  # The server may be waiting for this very CPU.
+            elif not is_readable and words is not None and not words[wire.CLIENT_ASLEEP]:
+                words[wire.CLIENT_ASLEEP] = 1
+                poll(0)
+            else:
+                self._limit(deadline)
+                if size := frame_size(self._socket):  # An empty frame only wakes us.
+                    return self._frame(size, is_bound)
+
+    def _frame(self, size: int, is_bound: bool) -> bytes | memoryview:
+        start = wire.REPLY_AT + wire.FRAME_BYTES
+        if not is_bound or self._words is not None or start + size > wire.MEMORY_BYTES:
+            return receive(self._socket, size)
+        receive_into(self._socket, reply := self.bound_memory[start : start + size])
+        return reply
+
+    def _limit(self, deadline: float | None) -> None:
+        self._socket.settimeout(
+            None if deadline is None else max(deadline - time.monotonic(), 1e-9)
+        )
 
     def is_open(self) -> bool:
-        return not self._readable.poll(0)
+        """Between calls, only a late bell or the end of the connection can arrive."""
+        try:
+            while self._readable.poll(0):
+                self._socket.settimeout(_WATCH_SECONDS)
+                if frame_size(self._socket):
+                    return False
+        except OSError:
+            return False
+        return True
 
     def _close(self) -> None:
-        self._open.discard(self)
         self._socket.close()
 
     disown = _close
@@ -100,13 +160,12 @@ class BlockingTransport(Transport[_Stream | _Lane]):
     _grpc = grpc
 
     def __init__(self, *settings: Any) -> None:
-        self._calls_in_flight = 0
         super().__init__(*settings)
         # A stream's threads would outlive a client that is dropped without being closed.
         finalize(self, close_all, self._idle)
 
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
-        retries = Retries(rpc, self._retries)
+        retries = Retries(rpc, self.retries)
         while True:
             with LOCK:
                 self._calls_in_flight += 1
@@ -119,6 +178,15 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             finally:
                 with LOCK:
                     self._calls_in_flight -= 1
+
+    def finish(self, flight: Flight) -> Any:
+        try:
+            reply = flight.bound.link.receive(flight.deadline, True)
+        except BaseException as error:
+            self._abandon(flight)
+            with typed_errors(), link_errors():
+                raise error
+        return self._land(flight, reply)
 
     def close_idle_channel(self) -> bool:
         if not super().close_idle_channel() and not self._calls_in_flight:
@@ -140,5 +208,5 @@ class BlockingTransport(Transport[_Stream | _Lane]):
 
     def _new_link(self, timeout: float | None) -> _Stream | _Lane:
         if self._lane:
-            return _Lane(self._send_once(Rpc(pb.OpenLaneRequest(), timeout)))
+            return _Lane(self._send_once(Rpc(pb.OpenLaneRequest(bound_calls=True), timeout)))
         return _Stream(partial(self._start, "RunSteps"))

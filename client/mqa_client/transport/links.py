@@ -1,17 +1,21 @@
 """Links: the long-lived streams and lanes that carry kernel calls."""
 
+import itertools
 import mmap
 import os
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
-from mqa_client.calling import Rpc
+from mqa_client.calling import Offer, Rpc
 from mqa_client.errors import DeadlineExceeded, Unavailable, from_failure
+from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.codecs import AttachmentCodec, SharedMemoryCodec, TensorCodec, decode
-from mqa_client.wire.steps import STEPS_PER_STREAM, layer_tensor
+from mqa_client.wire.steps import STEPS_PER_STREAM, LaneMemory, layer_tensor
 from mqa_client.wire.tensors import Array
 
 _CALL_FIELDS = {f.message_type: f.name for f in pb.RunStepsRequest.DESCRIPTOR.fields}
@@ -22,17 +26,39 @@ _HANDSHAKE_SECONDS = 10
 class Link:
     """A stream or a lane. It carries one call at a time; calls in flight together get one each."""
 
-    def __init__(self, memory: mmap.mmap | None = None) -> None:
-        self._memory = None if memory is None else SharedMemoryCodec(memoryview(memory))
+    def __init__(self, memory: LaneMemory | None = None) -> None:
+        self._memory = None if memory is None else SharedMemoryCodec(memory.general)
+        self._words = None
+        """Of the memory for bound calls, if the server shares it."""
+        if memory is not None and memory.bound is not None:
+            self.bound_memory, self._words = memory.bound, memory.bound.cast("I")
+        self.bindings: list[Any] = [None] * wire.BINDINGS_PER_LINK
+        self.fences = itertools.count(secrets.randbits(62) + 1)
+        self._offered = self._sequence = 0
+        self._offer: Offer | None = None
         self._steps: list[pb.Step | None] = [None] * STEPS_PER_STREAM
         self._opened = 0
         self._pid = os.getpid()
+
+    @cached_property
+    def bound_memory(self) -> memoryview:
+        return memoryview(mmap.mmap(-1, wire.MEMORY_BYTES, mmap.MAP_PRIVATE))
+
+    def send_bound(self, end: int, timeout: float | None) -> None:
+        """Starts the call that lies in `bound_memory`, up to `end`."""
+        raise NotImplementedError
+
+    def _publish(self, words: memoryview) -> None:
+        words[wire.REQUESTED] = self._sequence = self._sequence % 0xFFFFFFFF + 1
 
     def is_open(self) -> bool:
         raise NotImplementedError
 
     def close(self) -> None:
         if self._pid == os.getpid():
+            self.bindings = [
+                None
+            ] * wire.BINDINGS_PER_LINK  # They and the link refer to each other.
             self._close()
 
     def _close(self) -> None:
@@ -53,6 +79,11 @@ class Link:
                 self._steps[index] = step
                 message.open.CopyFrom(step)
             message.step = index
+        self._offer = offer = rpc.offer
+        if offer is not None:
+            offer.link, offer.number = self, self._offered % wire.BINDINGS_PER_LINK
+            message.bind, self._offered = offer.number, self._offered + 1
+            self.bindings[offer.number] = None
         return encode(message, request, rpc, self._memory or AttachmentCodec())
 
     def unpack(self, data: bytes) -> Any:
@@ -60,6 +91,10 @@ class Link:
         outcome = getattr(response, response.WhichOneof("outcome") or "failure")
         if isinstance(outcome, pb.Failure):  # The server drops its steps if it cannot read a call.
             self._steps = [None] * STEPS_PER_STREAM
+        if self._offer is not None and response.HasField("binding"):
+            self._offer.binding = pb.Binding()
+            self._offer.binding.CopyFrom(response.binding)  # A part would keep all of the response.
+        self._offer = None
         return with_tensors(outcome, self._memory or codec)
 
 
@@ -95,7 +130,7 @@ def enter_lane(peer: socket.socket, offer: pb.OpenLaneResponse) -> mmap.mmap:
     if not (descriptors := socket.recv_fds(peer, 1, 1)[1]):
         raise ConnectionRefusedError("the server did not take the token")
     with os.fdopen(descriptors[0], "r+b") as file:
-        return mmap.mmap(file.fileno(), offer.size)
+        return mmap.mmap(file.fileno(), 0)
 
 
 def encode(message: Any, request: Any, rpc: Rpc, codec: TensorCodec) -> bytes:

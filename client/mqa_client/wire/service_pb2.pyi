@@ -684,13 +684,15 @@ class Step(_message.Message):
     def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class RunStepsRequest(_message.Message):
-    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "attachment")
+    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "bound_call", "bind", "attachment")
     STEP_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
+    BOUND_CALL_FIELD_NUMBER: _ClassVar[int]
+    BIND_FIELD_NUMBER: _ClassVar[int]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     step: int
     open: Step
@@ -698,8 +700,34 @@ class RunStepsRequest(_message.Message):
     logits: LogitsRequest
     select: SelectRequest
     attend: AttendRequest
+    bound_call: bytes
+    bind: int
     attachment: bytes
-    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., bound_call: _Optional[bytes] = ..., bind: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("name", "offset", "strides")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    offset: int
+    strides: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., offset: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Binding(_message.Message):
+    __slots__ = ("scalars", "tensors", "results", "request_end", "is_write")
+    SCALARS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_END_FIELD_NUMBER: _ClassVar[int]
+    IS_WRITE_FIELD_NUMBER: _ClassVar[int]
+    scalars: _containers.RepeatedScalarFieldContainer[str]
+    tensors: _containers.RepeatedCompositeFieldContainer[Place]
+    results: _containers.RepeatedCompositeFieldContainer[Place]
+    request_end: int
+    is_write: bool
+    def __init__(self, scalars: _Optional[_Iterable[str]] = ..., tensors: _Optional[_Iterable[_Union[Place, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[Place, _Mapping]]] = ..., request_end: _Optional[int] = ..., is_write: bool = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message", "request_id")
@@ -712,29 +740,39 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class RunStepsResponse(_message.Message):
-    __slots__ = ("failure", "logits", "select", "attend", "attachment")
+    __slots__ = ("failure", "logits", "select", "attend", "bound_reply", "unbound", "binding", "attachment")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
+    BOUND_REPLY_FIELD_NUMBER: _ClassVar[int]
+    UNBOUND_FIELD_NUMBER: _ClassVar[int]
+    BINDING_FIELD_NUMBER: _ClassVar[int]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     logits: LogitsResponse
     select: SelectResponse
     attend: AttendResponse
+    bound_reply: bytes
+    unbound: bool
+    binding: Binding
     attachment: bytes
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., bound_reply: _Optional[bytes] = ..., unbound: bool = ..., binding: _Optional[_Union[Binding, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class OpenLaneRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("bound_calls",)
+    BOUND_CALLS_FIELD_NUMBER: _ClassVar[int]
+    bound_calls: bool
+    def __init__(self, bound_calls: bool = ...) -> None: ...
 
 class OpenLaneResponse(_message.Message):
-    __slots__ = ("socket", "token", "size")
+    __slots__ = ("socket", "token", "size", "bound_offset")
     SOCKET_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    BOUND_OFFSET_FIELD_NUMBER: _ClassVar[int]
     socket: str
     token: bytes
     size: int
-    def __init__(self, socket: _Optional[str] = ..., token: _Optional[bytes] = ..., size: _Optional[int] = ...) -> None: ...
+    bound_offset: int
+    def __init__(self, socket: _Optional[str] = ..., token: _Optional[bytes] = ..., size: _Optional[int] = ..., bound_offset: _Optional[int] = ...) -> None: ...

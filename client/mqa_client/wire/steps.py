@@ -1,12 +1,10 @@
 """What both ends of a stream or a lane must agree on."""
 
-import os
-import select
+import mmap
 import socket
 import struct
-import time
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from mqa_client.wire import service_pb2 as pb
 
@@ -15,6 +13,17 @@ MAX_ABANDONED = 1024
 TOKEN_BYTES = 32
 SPIN_SECONDS = 1e-3
 FRAME_HEADER = struct.Struct("<I")
+
+
+class LaneMemory(NamedTuple):
+    general: memoryview
+    """For the tensors of messages."""
+    bound: memoryview | None
+
+    @classmethod
+    def of(cls, file: mmap.mmap, size: int, bound_offset: int) -> "LaneMemory":
+        memory = memoryview(file)
+        return cls(memory[:size], memory[bound_offset:] if bound_offset else None)
 
 
 @cache
@@ -39,21 +48,21 @@ def frame(data: bytes) -> bytes:
     return FRAME_HEADER.pack(len(data)) + data
 
 
-def spin_until_readable(poller: "select.poll") -> None:
-    """Waking a sleeping CPU takes longer than most kernels, so a lane polls for a while first."""
-    until = time.perf_counter() + SPIN_SECONDS
-    while not poller.poll(0) and time.perf_counter() < until:
-        os.sched_yield()  # The other end may be waiting for this very CPU.
-
-
 def receive(peer: socket.socket, size: int) -> bytes:
     chunks = []
     while size:
-        if not (chunk := peer.recv(size, socket.MSG_WAITALL)):
+        if not (chunk := peer.recv(min(size, 1 << 20))):
             raise ConnectionResetError("the other end closed the lane")
         chunks.append(chunk)
         size -= len(chunk)
     return b"".join(chunks)
+
+
+def receive_into(peer: socket.socket, memory: memoryview) -> None:
+    while memory:
+        if not (size := peer.recv_into(memory)):
+            raise ConnectionResetError("the other end closed the lane")
+        memory = memory[size:]
 
 
 def frame_size(peer: socket.socket) -> int:

@@ -1,0 +1,1 @@
+"""The copy kernels in Triton."""

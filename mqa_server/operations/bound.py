@@ -1,0 +1,64 @@
+"""A bound call: a checked and planned call, which later lacks only its layer and its data."""
+
+import struct
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+
+from mqa_client.wire import bound as wire
+from mqa_server.caches.registry import Handle
+from mqa_server.engine.graphs import Graph
+from mqa_server.engine.job import Job
+from mqa_server.engine.workspace import Workspace
+from mqa_server.operations.call import Call, Payload
+
+_REMEMBERED = 1024
+"""Each layer may have scales and sinks of its own."""
+
+
+class BoundCall:
+    def __init__(
+        self, call: Call, job: Job, workspace: Workspace, layers: int, exclusion_count: int
+    ) -> None:
+        assert isinstance(call.cache, Handle)
+        assert job.layout is not None
+        self.name = type(call.operation).__name__
+        self.job, self.layout, self.handle = job, job.layout, call.cache
+        self.layers = layers
+        self.exclusion_count = exclusion_count
+        """It is out of date once a back end has been excluded."""
+        self.workspace = workspace
+        self.graph: Graph | None = None
+        views = workspace.results(job.layout, job.results)
+        self.fields = job.finish({**views, "nan_counts": np.zeros(0, int)})
+        """Those of a reply. Its arrays lie in the workspace."""
+        tensors = {name: Payload(tensor.type, b"") for name, tensor in call.tensors.items()}
+        self._call = replace(call, tensors=tensors, planning=nullcontext)
+        self._checked: dict[bytes, bytes] = {}
+
+    def checked_data(self) -> bytes:
+        """The scales and the like, copied out of the client's reach and checked."""
+        given = bytes(self.workspace.memory[wire.SCALARS_AT : self.layout.checked_end])
+        if (checked := self._checked.get(given)) is None:
+            call = self._with_data(bytes(wire.SCALARS_AT) + given)
+            if len(self._checked) >= _REMEMBERED or len(given) > 2048:
+                self._checked.clear()
+            checked = self._checked[given] = self.layout.pack_checked(self.job.layer_data(call))
+        return checked
+
+    def whole_call(self, layer: int) -> Call:
+        """For the general way, where there is no graph."""
+        memory = bytes(self.workspace.memory[: self.layout.request_end])
+        return replace(self._with_data(memory), layer=layer)
+
+    def _with_data(self, memory: bytes) -> Call:
+        call, view = self._call, memoryview(memory)
+        given = struct.unpack_from(f"<{len(call.scalars)}d", memory, wire.SCALARS_AT)
+        with np.errstate(over="ignore", invalid="ignore"):
+            scalars = np.array(given).astype(np.float32).tolist()  # As a message would round them.
+        tensors = {
+            name: Payload(tensor.type, view[self.layout.tensors[name] :][: tensor.type.nbytes])
+            for name, tensor in call.tensors.items()
+        }
+        return replace(call, tensors=tensors, scalars=dict(zip(call.scalars, scalars, strict=True)))
