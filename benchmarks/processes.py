@@ -31,7 +31,7 @@ class ServerProcess(subprocess.Popen[bytes]):
         self.log_file = Path(self._folder.name, "log")
         paths = os.pathsep.join([*_PACKAGES, os.environ.get("PYTHONPATH", "")])
         defaults = {"MQA_PORT": "0", "MQA_METRICS_PORT": "0", "MQA_LOG_FORMAT": "json"}
-        defaults |= {"MQA_LANE_DIR": self._folder.name, "PYTHONPATH": paths}
+        defaults |= {"MQA_LANE_DIR": self._folder.name, "MQA_LANE_PORT": "0", "PYTHONPATH": paths}
         with self.log_file.open("wb") as log:
             command = [sys.executable, "-m", module, "serve", *flags]
             super().__init__(command, env={**os.environ, **defaults, **(env or {})}, stderr=log)

@@ -32,7 +32,7 @@ from mqa_server.operations.lifecycle import create_cache
 from mqa_server.operations.pipeline import Pipeline
 from mqa_server.telemetry.health import Health
 from mqa_server.telemetry.metrics import Metrics
-from mqa_server.transport.access import TokenCheck, tls_credentials
+from mqa_server.transport.access import TokenCheck, lane_tls, tls_credentials
 from mqa_server.transport.calls import Calls
 from mqa_server.transport.lanes import Lanes
 from mqa_server.transport.outcomes import Outcomes
@@ -91,15 +91,14 @@ class Server:
             running.callback(self._stop_work, streams)
             if config.graphs and self.device.arch != "cpu":
                 engine.start_graphs()
-            lanes = None
-            if config.lane_dir is not None:
-                with naming("lane_dir", config.lane_dir):
-                    lanes = Lanes(Path(config.lane_dir), streams, resources.limits)
-                running.callback(lanes.stop)
+            lanes = Lanes(streams, resources.limits)
+            running.callback(lanes.stop)
+            _listen_for_lanes(lanes, config)
             Service(calls, streams, lanes, outcomes).add_to(server)
             for cache in declared:
                 create_cache(calls.pipeline, cache, Caller(Stopwatch()))
 
+            self.lane_port = lanes.port
             self.address = f"{name}:{_listen(server, f'{name}:{config.port}', credentials)}"
             running.callback(self._drain, server, health, streams, config.drain_seconds)
             running.callback(health.set_draining)
@@ -162,6 +161,15 @@ def _listen(server: grpc.Server, address: str, credentials: grpc.ServerCredentia
         port = server.add_secure_port(address, credentials)
     server.start()
     return port
+
+
+def _listen_for_lanes(lanes: Lanes, config: Config) -> None:
+    if config.lane_dir is not None:
+        with naming("lane_dir", config.lane_dir):
+            lanes.listen_in(Path(config.lane_dir))
+    if config.lane_port is not None:
+        with naming("lane_port", config.lane_port):
+            lanes.listen_on(config.host, config.lane_port, lane_tls(config))
 
 
 def _bind_gauges(

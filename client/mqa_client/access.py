@@ -1,5 +1,7 @@
 """A client's bearer token and TLS settings."""
 
+import os
+import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -42,12 +44,26 @@ class Access:
         if not isinstance(tls, Tls | None):
             raise InvalidArgument(f"tls is a {type(tls).__name__}; it must be a Tls, or None")
         self.credentials = tls and _credentials(tls)
-        name = tls and tls.server_name
+        self._tls = tls
+        self.server_name = name = tls.server_name if tls else None
         self.channel_options = [("grpc.ssl_target_name_override", name)] if name else []
 
     def metadata(self) -> tuple[tuple[str, str], ...] | None:
         tokens = self._tokens()
         return (("authorization", f"Bearer {tokens[0]}"),) if tokens else None
+
+    def lane_tls(self) -> ssl.SSLContext | None:
+        """For a TCP lane: the same CAs and the same certificate as for gRPC."""
+        if (tls := self._tls) is None:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if ca_file := tls.ca_file or os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):
+            context.load_verify_locations(ca_file)
+        else:
+            context.load_default_certs()
+        if tls.cert_file is not None:
+            context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+        return context
 
 
 def _credentials(tls: Tls) -> grpc.ChannelCredentials:

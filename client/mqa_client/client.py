@@ -1,7 +1,7 @@
 """The blocking client and the asyncio one, which have the same methods."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from mqa_client import families
 from mqa_client.access import Access, Tls
@@ -37,7 +37,7 @@ class _BaseClient:
         address: str = "localhost:50051",
         *,
         timeout: float | None = DEFAULT_TIMEOUT,
-        lane: bool = False,
+        lane: bool | Literal["tcp"] = False,
         retries: int = 3,
         token: str | None = None,
         token_file: Path | str | None = None,
@@ -47,7 +47,8 @@ class _BaseClient:
 
         Args:
             timeout: the seconds that a call may take by default, retries included.
-            lane: send kernel calls through shared memory, to a server on this node that offers it.
+            lane: True sends kernel calls through shared memory, to a server on this node. "tcp"
+                sends them over a TCP connection, to any node. The server must offer that lane.
             retries: how often to repeat a call that changes nothing, if it gets `Unavailable`.
             token: a bearer token. Without `tls` it travels in the clear.
             token_file: holds the token on its first line, and may be replaced while in use.

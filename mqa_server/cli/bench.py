@@ -47,7 +47,7 @@ class Measurement:
 def bench(
     command: typer.Context,
     address: AddressOption = "localhost:50051",
-    path: Annotated[str, typer.Option(help="unary, stream or lane.")] = "unary",
+    path: Annotated[str, typer.Option(help="unary, stream, lane or tcp.")] = "unary",
     concurrency: Annotated[
         int, typer.Option(min=1, max=256, help="Clients, each with one call in flight.")
     ] = 1,

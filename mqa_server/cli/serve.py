@@ -98,6 +98,9 @@ def serve(
         Path | None,
         _option("MQA_LANE_DIR", "Offer same-node lanes, with their socket in this folder."),
     ] = None,
+    lane_port: Annotated[
+        int | None, _option("MQA_LANE_PORT", "Offer TCP lanes on this port; 0 for any.")
+    ] = None,
     lane_bytes: Annotated[
         int, _size("MQA_LANE_BYTES", "Shared memory for each lane.")
     ] = Config.lane_bytes,

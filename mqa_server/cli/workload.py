@@ -20,7 +20,7 @@ from mqa_server.engine.staging import numpy_dtype
 from mqa_server.operations.families import KERNELS
 from mqa_server.operations.family import CallShape
 
-PATHS = ("unary", "stream", "lane")
+PATHS = ("unary", "stream", "lane", "tcp")
 DISTINCT_BYTES = 32 << 20
 """How much random data is sent for a layer. The server copies it into the other blocks."""
 
@@ -131,7 +131,7 @@ class Workload:
 
 def connect(address: str, path: str = "unary", **access: Any) -> Client:
     check_choice("path", path, PATHS)
-    return Client(address, lane=path == "lane", **access)
+    return Client(address, lane="tcp" if path == "tcp" else path == "lane", **access)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ ATOM_TOGGLES = ("ATOM_ENABLE_TRITON_UNIFIED_ATTENTION_DECODE", "ATOM_USE_UNIFIED
 class Config:
     host: str = "127.0.0.1"
     port: int = 50051
-    """0 takes any free port, here and for the metrics."""
+    """0 takes any free port, here and for the metrics and the lanes."""
     metrics_port: int = 9464
     device: str = "auto"
     backend: Backend | Literal["auto"] = "auto"
@@ -46,7 +46,9 @@ class Config:
     max_queue_bytes: int = 1024 * MIB
     max_streams: int = 64
     lane_dir: Path | None = None
-    """Where to put the lanes' socket. Without it, the server offers no lanes."""
+    """Where to put the lanes' socket. Without it, the server offers no shared-memory lanes."""
+    lane_port: int | None = None
+    """For TCP lanes. Without it, the server offers none."""
     lane_bytes: int = 16 * MIB
     tuning_table: Path | None = None
     config_file: Path | None = None
@@ -65,6 +67,8 @@ class Config:
         check_choice("decode_kernel", self.decode_kernel, (None, "unified", "paged_decode"))
         for name in ("port", "metrics_port"):
             check_int(name, getattr(self, name), 0, 65535)
+        if self.lane_port is not None:
+            check_int("lane_port", self.lane_port, 0, 65535)
         # A protobuf message must be under 2 GiB. So must a tensor on AMD GPUs: for a larger one,
         # Triton compiles another binary, which has had no self-check.
         for name in ("max_request_bytes", "max_reply_bytes", "lane_bytes"):

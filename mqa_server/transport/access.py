@@ -1,6 +1,7 @@
-"""Who may call: TLS for the port, and a bearer token for every RPC but the health check."""
+"""Who may call: TLS for the ports, and a bearer token for every RPC but the health check."""
 
 import hmac
+import ssl
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2
 
-from mqa_client.wire import OPERATIONS, SERVICE
+from mqa_client.wire import OPERATIONS, SERVICE, WireError
 from mqa_client.wire.credentials import Reloaded, read_authorities, read_identity, read_tokens
 from mqa_server.config.settings import Config
 from mqa_server.errors import Unauthenticated
@@ -73,3 +74,25 @@ def tls_credentials(config: Config) -> grpc.ServerCredentials | None:
     return grpc.dynamic_ssl_server_credentials(
         current(), current, require_client_authentication=ca_file is not None
     )
+
+
+def lane_tls(config: Config) -> Callable[[], ssl.SSLContext] | None:
+    """For TCP lanes, from the files that `tls_credentials` has checked and with the same rules."""
+    if (cert_file := config.tls_cert_file) is None:
+        return None
+
+    def read() -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        # A resumed session would skip the check of the client's certificate.
+        context.options |= ssl.OP_NO_TICKET
+        context.num_tickets = 0
+        try:
+            context.load_cert_chain(cert_file, config.tls_key_file, password="")
+            if config.tls_client_ca_file is not None:
+                context.verify_mode = ssl.CERT_REQUIRED
+                context.load_verify_locations(config.tls_client_ca_file)
+        except OSError as error:
+            raise WireError(f"the TLS files cannot be loaded: {error.strerror}") from None
+        return context
+
+    return Reloaded(read)

@@ -1,7 +1,7 @@
-"""Lanes: a Unix socket for a stream's messages, and shared memory for its tensors.
+"""Lanes: private connections for a client's kernel calls, over shared memory or TCP.
 
-The memory has no name. It reaches only a client that brings a token from `OpenLane`, as a file
-descriptor, and the system frees it when both ends have gone.
+`OpenLane` gives a one-time ticket, so a lane is open only to those whom gRPC admits. Shared memory
+has no name: it reaches the client as a file descriptor, and is freed when both ends have gone.
 """
 
 import fcntl
@@ -9,88 +9,111 @@ import mmap
 import os
 import secrets
 import socket
-import socketserver
+import ssl
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mqa_client.wire import bound as wire
-from mqa_client.wire.steps import TOKEN_BYTES, LaneMemory, receive
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.steps import ADMITTED, HANDSHAKE_SECONDS, TOKEN_BYTES, LaneMemory, tune_tcp
+from mqa_kernels import InvalidArgument
 from mqa_server.caches.limits import Limits
-from mqa_server.errors import LimitExceeded, Stopping, check_limit
+from mqa_server.errors import check_limit
 from mqa_server.transport.frames import Frames, hang_up, is_connected
+from mqa_server.transport.listener import Listener
 from mqa_server.transport.outcomes import Origin, new_request_id
-from mqa_server.transport.streams import Streams
-
-_TOKEN_SECONDS = 10
+from mqa_server.transport.streams import Stream, Streams
 
 
 class _Offer(NamedTuple):
     expiry: float
+    is_tcp: bool
     bound_offset: int
 
 
-class Lanes(socketserver.ThreadingUnixStreamServer):
-    daemon_threads = True
-    request_queue_size = 128
-
-    def __init__(self, folder: Path, streams: Streams, limits: Limits) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._path = folder.absolute() / f"mqa-{secrets.token_hex(4)}.sock"
-        super().__init__(str(self._path), socketserver.BaseRequestHandler)
-        self._path.chmod(0o666)  # The token, not the file's mode, keeps others out.
+class Lanes:
+    def __init__(self, streams: Streams, limits: Limits) -> None:
         self._streams = streams
         self._limits = limits
         self._lock = threading.Lock()
         self._offers: dict[bytes, _Offer] = {}
-        threading.Thread(
-            target=self.serve_forever, args=[0.1], name="mqa-lanes", daemon=True
-        ).start()
+        self._listening = ExitStack()
+        self._path: Path | None = None
+        self.port: int | None = None
 
-    def offer(self, bound_calls: bool) -> dict[str, Any]:
-        self._streams.check_room()
-        token, now, size = (
-            secrets.token_bytes(TOKEN_BYTES),
-            time.monotonic(),
-            self._limits.lane_bytes,
-        )
-        bound_offset = size + -size % mmap.PAGESIZE if bound_calls else 0
-        with self._lock:
-            offers = {t: offer for t, offer in self._offers.items() if offer.expiry > now}
-            check_limit(
-                "the number of lanes on offer",
-                len(offers) + 1,
-                "max_streams",
-                self._limits.max_streams,
+    def listen_in(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder.absolute() / f"mqa-{secrets.token_hex(4)}.sock"
+        listening = socket.create_server(str(path), family=socket.AF_UNIX)
+        self._listening.callback(path.unlink, missing_ok=True)
+        self._listening.callback(Listener(listening, self._serve_shared).stop)
+        path.chmod(0o666)  # The ticket, not the file's mode, keeps others out.
+        self._path = path
+
+    def listen_on(self, host: str, port: int, tls: Callable[[], ssl.SSLContext] | None) -> None:
+        # As gRPC does, take either wildcard for both IPv4 and IPv6.
+        both = host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6()
+        family, *_, address = socket.getaddrinfo("::" if both else host, port)[0]
+        listening = socket.create_server(address, family=family, dualstack_ipv6=both)
+        self._listening.callback(Listener(listening, self._serve_tcp, tls).stop)
+        self.port = listening.getsockname()[1]
+
+    def stop(self) -> None:
+        self._listening.close()
+
+    def offer(self, request: pb.OpenLaneRequest) -> dict[str, Any]:
+        if request.tcp:
+            if self.port is None:
+                raise InvalidArgument(
+                    "lane is 'tcp', but this server offers none; start it with --lane-port"
+                )
+            return {"port": self.port, "token": self._issue(is_tcp=True)}
+        if self._path is None:
+            raise InvalidArgument(
+                "lane is set, but this server offers none; start it with --lane-dir"
             )
-            self._offers = offers | {token: _Offer(now + _TOKEN_SECONDS, bound_offset)}
+        size = self._limits.lane_bytes
+        bound_offset = size + -size % mmap.PAGESIZE if request.bound_calls else 0
         return {
             "socket": str(self._path),
-            "token": token,
+            "token": self._issue(is_tcp=False, bound_offset=bound_offset),
             "size": size,
             "bound_offset": bound_offset,
         }
 
-    def stop(self) -> None:
-        self.shutdown()
-        self.server_close()
-        self._path.unlink(missing_ok=True)
+    def _issue(self, is_tcp: bool, bound_offset: int = 0) -> bytes:
+        self._streams.check_room()
+        ticket, now = secrets.token_bytes(TOKEN_BYTES), time.monotonic()
+        with self._lock:
+            offers = {t: offer for t, offer in self._offers.items() if offer.expiry > now}
+            limit = self._limits.max_streams
+            check_limit("the number of lanes on offer", len(offers) + 1, "max_streams", limit)
+            self._offers = offers | {ticket: _Offer(now + HANDSHAKE_SECONDS, is_tcp, bound_offset)}
+        return ticket
 
-    def finish_request(self, request: Any, client_address: object) -> None:
-        # A client may vanish at any point. Its lane then simply ends.
-        with suppress(OSError, LimitExceeded, Stopping):
-            request.settimeout(_TOKEN_SECONDS)
-            token = receive(request, TOKEN_BYTES)
-            with self._lock:
-                offer = self._offers.pop(token, None)
-            if offer and time.monotonic() < offer.expiry:
-                request.settimeout(None)
-                self._serve(request, offer.bound_offset)
+    def _redeem(self, ticket: bytes, is_tcp: bool) -> _Offer:
+        with self._lock:
+            offer = self._offers.pop(ticket, None)
+        if offer is None or offer.is_tcp != is_tcp or time.monotonic() > offer.expiry:
+            raise PermissionError("the ticket is not on offer")
+        return offer
 
-    def _serve(self, peer: socket.socket, bound_offset: int) -> None:
+    def _serve_tcp(self, peer: socket.socket, ticket: bytes) -> None:
+        self._redeem(ticket, is_tcp=True)
+        tune_tcp(peer)
+        host, port, *_ = peer.getpeername()
+        name = f"[{host}]" if ":" in host else host
+        with self._open(peer, f"lane:{name}:{port}") as stream:
+            peer.sendall(ADMITTED)
+            Frames(peer, stream, self._limits.max_request_bytes).serve()
+
+    def _serve_shared(self, peer: socket.socket, ticket: bytes) -> None:
+        bound_offset = self._redeem(ticket, is_tcp=False).bound_offset
         general = self._limits.lane_bytes
         size = bound_offset + wire.MEMORY_BYTES if bound_offset else general
         with open(
@@ -102,9 +125,14 @@ class Lanes(socketserver.ThreadingUnixStreamServer):
                 file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             )
             memory = LaneMemory.of(mmap.mmap(file.fileno(), size), general, bound_offset)
-            origin = Origin(new_request_id(), "lane")
-            with self._streams.open(
-                origin, partial(is_connected, peer), partial(hang_up, peer), memory
-            ) as stream:
-                socket.send_fds(peer, [b"\0"], [file.fileno()])
+            with self._open(peer, "lane", memory) as stream:
+                socket.send_fds(peer, [ADMITTED], [file.fileno()])
                 Frames(peer, stream, self._limits.max_request_bytes).serve()
+
+    def _open(
+        self, peer: socket.socket, name: str, memory: LaneMemory | None = None
+    ) -> AbstractContextManager[Stream]:
+        origin = Origin(new_request_id(), name)
+        return self._streams.open(
+            origin, partial(is_connected, peer), partial(hang_up, peer), memory
+        )

@@ -10,7 +10,6 @@ import grpc
 from mqa_client.wire import REQUEST_ID, SERVICE
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.codecs import TensorCodec, decode
-from mqa_kernels import InvalidArgument
 from mqa_server.caches.registry import Cache
 from mqa_server.config.settings import triton_version
 from mqa_server.engine.job import Caller, Results, Stopwatch
@@ -28,9 +27,7 @@ _LISTED_EXCLUSIONS = 64
 
 
 class Service:
-    def __init__(
-        self, calls: Calls, streams: Streams, lanes: Lanes | None, outcomes: Outcomes
-    ) -> None:
+    def __init__(self, calls: Calls, streams: Streams, lanes: Lanes, outcomes: Outcomes) -> None:
         self._calls = calls
         self._pipeline = calls.pipeline
         self._registry = calls.pipeline.server.registry
@@ -85,11 +82,7 @@ class Service:
             self._outcomes.abort("RunSteps", error, context)
 
     def _open_lane(self, request: pb.OpenLaneRequest, caller: Caller) -> Results:
-        if self._lanes is None:
-            raise InvalidArgument(
-                "lane is set, but this server offers none; start it with --lane-dir"
-            )
-        return self._lanes.offer(request.bound_calls)
+        return self._lanes.offer(request)
 
     def _get_server_info(self, _: pb.GetServerInfoRequest, caller: Caller) -> Results:
         server, engine = self._pipeline.server, self._pipeline.engine

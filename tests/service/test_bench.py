@@ -16,7 +16,7 @@ SMALL = ["--heads=16", "--k=8", "--context=100", "--layers=2", "--warmup=1", "--
 
 @pytest.fixture(scope="module")
 def lane_server(serve, tmp_path_factory):
-    with serve(lane_dir=tmp_path_factory.mktemp("lane")) as server:
+    with serve(lane_dir=tmp_path_factory.mktemp("lane"), lane_port=0) as server:
         yield server
 
 
@@ -79,7 +79,7 @@ def test_one_failed_call_ends_the_load(server, monkeypatch):
     assert next(made) < 5000
 
 
-@pytest.mark.parametrize("path", ["stream", "lane"])
+@pytest.mark.parametrize("path", PATHS[1:])
 @pytest.mark.parametrize("operation", ANSWERS)
 def test_every_path_makes_the_same_call(lane_server, operation, path):
     sizes = {"heads": 16, "k": 8, "batch": 2, "next_n": 2, "context": 129, "layers": 2}

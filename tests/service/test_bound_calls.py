@@ -16,12 +16,12 @@ from mqa_server.transport import calls
 from tests.service.support import busy_device, index_call, keys_with_logits, metric, wait_until
 
 LAYERS = 6
-LINKS = [False, True]
+LINKS = [False, True, "tcp"]
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def server(request, serve, tmp_path_factory):
-    with serve(request.param, lane_dir=tmp_path_factory.mktemp("l")) as server:
+    with serve(request.param, lane_dir=tmp_path_factory.mktemp("l"), lane_port=0) as server:
         yield server
 
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from mqa_client import Client, InvalidArgument, ResourceExhausted
-from mqa_client.transport.links import enter_lane
+from mqa_client.transport.lanes import enter_lane
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.service_pb2_grpc import MqaServiceStub
 from mqa_client.wire.steps import STEPS_PER_STREAM, frame, frame_size, receive

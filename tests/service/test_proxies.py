@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from mqa_client import AsyncClient, Client
-from mqa_client.transport.base import is_local
+from mqa_client.transport.addresses import is_local
 
 
 @pytest.mark.parametrize("variable", ["https_proxy", "http_proxy", "grpc_proxy"])

@@ -10,7 +10,7 @@ import grpc
 from mqa_client.calling import Rpc, typed_errors
 from mqa_client.errors import Unavailable
 from mqa_client.transport.base import Flight, Transport, unary_reply
-from mqa_client.transport.links import Link, enter_lane, link_errors, raise_if_failed
+from mqa_client.transport.links import Link, link_errors, raise_if_failed
 from mqa_client.transport.retries import Retries
 from mqa_client.wire import REQUEST_ID
 from mqa_client.wire import bound as wire
@@ -63,7 +63,7 @@ class _Stream(Link):
 class _Lane(Link):
     def __init__(
         self,
-        memory: LaneMemory,
+        memory: LaneMemory | None,
         peer: socket.socket,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
@@ -72,17 +72,6 @@ class _Lane(Link):
         self._socket = peer
         self._reader = reader
         self._writer = writer
-
-    @classmethod
-    async def connect(cls, offer: pb.OpenLaneResponse) -> "_Lane":
-        peer = socket.socket(socket.AF_UNIX)
-        try:
-            file = await asyncio.to_thread(enter_lane, peer, offer)
-            memory = LaneMemory.of(file, offer.size, offer.bound_offset)
-            return cls(memory, peer, *await asyncio.open_unix_connection(sock=peer))
-        except BaseException:
-            peer.close()
-            raise
 
     async def exchange(self, request: bytes) -> Any:
         self._writer.write(frame(request))
@@ -110,10 +99,10 @@ class _Lane(Link):
         return await self._reader.readexactly(size)
 
     def is_open(self) -> bool:
-        return not self._reader.at_eof()
+        return not (self._reader.at_eof() or self._writer.is_closing())
 
     def _close(self) -> None:
-        self._writer.close()
+        self._writer.transport.abort()  # `close` would first wait for the server to read.
 
     def disown(self) -> None:
         self._socket.close()
@@ -159,8 +148,8 @@ class AsyncTransport(Transport[_Stream | _Lane]):
             await channel.close()
 
     async def _new_link(self) -> _Stream | _Lane:
-        if self._lane:
-            return await _Lane.connect(
-                await self._send_once(Rpc(pb.OpenLaneRequest(bound_calls=True), None))
-            )
-        return _Stream(self._start("RunSteps"))
+        if (lanes := self._lanes) is None:
+            return _Stream(self._start("RunSteps"))
+        with lanes.asking():
+            offer = await self._send_once(Rpc(lanes.request, None))
+        return _Lane(*await lanes.enter_async(offer))

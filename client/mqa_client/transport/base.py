@@ -1,8 +1,6 @@
 """What the blocking and asyncio transports share: the channel, idle links and write fences."""
 
-import ipaddress
 import random
-import re
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -15,7 +13,9 @@ import grpc
 from mqa_client.access import Access
 from mqa_client.calling import Rpc
 from mqa_client.errors import DeadlineExceeded, MqaError, Unavailable, from_failure
+from mqa_client.transport.addresses import is_local
 from mqa_client.transport.forks import LOCK, TRANSPORTS, before_opening_channel
+from mqa_client.transport.lanes import lanes_for
 from mqa_client.transport.links import Link, close_all, encode, link_errors, with_tensors
 from mqa_client.transport.retries import is_write
 from mqa_client.wire import SERVICE
@@ -60,11 +60,11 @@ class Transport(Generic[L]):
     """`grpc` or `grpc.aio`."""
 
     def __init__(
-        self, address: str, timeout: float | None, lane: bool, retries: int, access: Access
+        self, address: str, timeout: float | None, lane: object, retries: int, access: Access
     ) -> None:
         self.timeout = timeout
         self._address = address
-        self._lane = lane
+        self._lanes = lanes_for(lane, address, access)
         self.retries = retries
         self._access = access
         self._channel: Any = None
@@ -139,7 +139,7 @@ class Transport(Generic[L]):
 
     def close_idle_channel(self) -> bool:
         """Called before a fork, under `LOCK`. Returns whether the channel is now closed."""
-        if not self._lane:  # gRPC can crash a child that inherits a stream. Steps move to new ones.
+        if not self._lanes:  # gRPC can crash a child that inherits a stream. Steps get new ones.
             close_all(self._idle)
         return self._channel is None
 
@@ -183,7 +183,7 @@ class Transport(Generic[L]):
         return self._start(_method(rpc), data, timeout=rpc.timeout)
 
     def _needs_link(self, rpc: Rpc, step: pb.Step | None) -> bool:
-        return step is not None or (self._lane and rpc.tensors is not None)
+        return step is not None or (self._lanes is not None and rpc.tensors is not None)
 
     def _track(self, link: L) -> L:
         with LOCK:
@@ -242,19 +242,6 @@ class Transport(Generic[L]):
             self._closed = True
             close_all(self._idle)
             return self._take_channel()
-
-
-def is_local(address: str) -> bool:
-    """Whether a gRPC target is on this machine, where a proxy could not reach it."""
-    if address.startswith(("unix:", "unix-abstract:")):
-        return True
-    target = re.sub(r"^(dns|ipv4|ipv6):(//[^/]*/|/)?", "", address.lower()).split(",")[0]
-    host = re.sub(r"^\[(.*)\](:\w+)?$|^([^:]*):\w+$", r"\1\3", target)
-    try:
-        ip = ipaddress.ip_address(host.removeprefix("::ffff:"))
-    except ValueError:
-        return f".{host}".rstrip(".").endswith(".localhost")
-    return ip.is_loopback or ip.is_unspecified
 
 
 def unary_reply(rpc: Rpc, data: bytes) -> Any:

@@ -17,7 +17,7 @@ from mqa_client.calling import Rpc, typed_errors
 from mqa_client.errors import DeadlineExceeded, Unavailable
 from mqa_client.transport.base import Flight, Transport, unary_reply
 from mqa_client.transport.forks import LOCK
-from mqa_client.transport.links import Link, close_all, enter_lane, link_errors, raise_if_failed
+from mqa_client.transport.links import Link, close_all, link_errors, raise_if_failed
 from mqa_client.transport.retries import Retries
 from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
@@ -75,15 +75,9 @@ class _Lane(Link):
     _latest: ClassVar[int] = 0
     """The lane that began to wait last. Only that one polls: two would fight for the GIL."""
 
-    def __init__(self, offer: pb.OpenLaneResponse) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        try:
-            with link_errors():
-                file = enter_lane(self._socket, offer)
-        except BaseException:
-            self._socket.close()
-            raise
-        super().__init__(LaneMemory.of(file, offer.size, offer.bound_offset))
+    def __init__(self, memory: LaneMemory | None, peer: socket.socket) -> None:
+        super().__init__(memory)
+        self._socket = peer
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
 
@@ -207,6 +201,9 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             channel.close()
 
     def _new_link(self, timeout: float | None) -> _Stream | _Lane:
-        if self._lane:
-            return _Lane(self._send_once(Rpc(pb.OpenLaneRequest(bound_calls=True), timeout)))
-        return _Stream(partial(self._start, "RunSteps"))
+        if (lanes := self._lanes) is None:
+            return _Stream(partial(self._start, "RunSteps"))
+        with lanes.asking():
+            offer = self._send_once(Rpc(lanes.request, timeout))
+        with link_errors():
+            return _Lane(*lanes.enter(offer, timeout))

@@ -4,7 +4,6 @@ import itertools
 import mmap
 import os
 import secrets
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -20,7 +19,6 @@ from mqa_client.wire.tensors import Array
 
 _CALL_FIELDS = {f.message_type: f.name for f in pb.RunStepsRequest.DESCRIPTOR.fields}
 """The field of `RunStepsRequest` that holds each type of request."""
-_HANDSHAKE_SECONDS = 10
 
 
 class Link:
@@ -117,20 +115,6 @@ def link_errors() -> Iterator[None]:
         raise DeadlineExceeded("no reply came in time") from None
     except (OSError, EOFError) as error:
         raise Unavailable(f"the link to the server failed: {error}") from None
-
-
-def enter_lane(peer: socket.socket, offer: pb.OpenLaneResponse) -> mmap.mmap:
-    """Connects, and exchanges the one-time token for the lane's memory."""
-    peer.settimeout(_HANDSHAKE_SECONDS)
-    try:
-        peer.connect(offer.socket)
-    except (FileNotFoundError, PermissionError) as error:
-        raise ConnectionError(f"the lane's socket, {offer.socket}: {error.strerror}") from None
-    peer.sendall(offer.token)
-    if not (descriptors := socket.recv_fds(peer, 1, 1)[1]):
-        raise ConnectionRefusedError("the server did not take the token")
-    with os.fdopen(descriptors[0], "r+b") as file:
-        return mmap.mmap(file.fileno(), 0)
 
 
 def encode(message: Any, request: Any, rpc: Rpc, codec: TensorCodec) -> bytes:

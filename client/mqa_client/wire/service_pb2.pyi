@@ -760,19 +760,23 @@ class RunStepsResponse(_message.Message):
     def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., bound_reply: _Optional[bytes] = ..., unbound: bool = ..., binding: _Optional[_Union[Binding, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class OpenLaneRequest(_message.Message):
-    __slots__ = ("bound_calls",)
+    __slots__ = ("bound_calls", "tcp")
     BOUND_CALLS_FIELD_NUMBER: _ClassVar[int]
+    TCP_FIELD_NUMBER: _ClassVar[int]
     bound_calls: bool
-    def __init__(self, bound_calls: bool = ...) -> None: ...
+    tcp: bool
+    def __init__(self, bound_calls: bool = ..., tcp: bool = ...) -> None: ...
 
 class OpenLaneResponse(_message.Message):
-    __slots__ = ("socket", "token", "size", "bound_offset")
+    __slots__ = ("socket", "token", "size", "bound_offset", "port")
     SOCKET_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     BOUND_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
     socket: str
     token: bytes
     size: int
     bound_offset: int
-    def __init__(self, socket: _Optional[str] = ..., token: _Optional[bytes] = ..., size: _Optional[int] = ..., bound_offset: _Optional[int] = ...) -> None: ...
+    port: int
+    def __init__(self, socket: _Optional[str] = ..., token: _Optional[bytes] = ..., size: _Optional[int] = ..., bound_offset: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...

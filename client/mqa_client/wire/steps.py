@@ -11,8 +11,12 @@ from mqa_client.wire import service_pb2 as pb
 STEPS_PER_STREAM = 16
 MAX_ABANDONED = 1024
 TOKEN_BYTES = 32
+ADMITTED = b"\0"
+"""The answer to a good ticket."""
+HANDSHAKE_SECONDS = 10
 SPIN_SECONDS = 1e-3
 FRAME_HEADER = struct.Struct("<I")
+_TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 
 class LaneMemory(NamedTuple):
@@ -42,6 +46,14 @@ def layer_tensor_owners(descriptor: Any) -> dict[str, str]:
 def layer_tensor(request: Any, name: str) -> Any:
     owner = layer_tensor_owners(request.DESCRIPTOR)[name]
     return getattr(getattr(request, owner) if owner else request, name)
+
+
+def tune_tcp(peer: socket.socket) -> None:
+    """Sends each frame at once, and finds out when the other end's node has vanished."""
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _TCP_OPTIONS.items():
+        if hasattr(socket, name):  # macOS lacks one.
+            peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def frame(data: bytes) -> bytes:

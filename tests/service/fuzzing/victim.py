@@ -8,7 +8,7 @@ from typing import NamedTuple
 import grpc
 import torch
 
-from mqa_client.transport.links import enter_lane
+from mqa_client.transport.lanes import enter_lane
 from mqa_client.wire import SERVICE
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.codecs import SharedMemoryCodec, TensorCodec, decode
