@@ -49,14 +49,17 @@ class Listener:
             ready.register(source, select.POLLIN)
         while self._woken.fileno() not in dict(ready.poll(self._drop_handshakes(MAX_HANDSHAKES))):
             try:
-                self._accept()
-            except (BlockingIOError, ConnectionError, ssl.SSLError):
-                pass  # No one came, or they have already left.
-            except (OSError, RuntimeError):  # Out of files or threads, until a connection ends.
+                peer, _ = self._socket.accept()
+            except (BlockingIOError, ConnectionError):  # No one came, or they have already left.
+                continue
+            except OSError:  # Out of files, until a connection ends.
                 time.sleep(_ACCEPT_PAUSE_SECONDS)
+                continue
+            with suppress(OSError, RuntimeError):  # They have left, or there is no thread for them.
+                self._start(peer)
 
-    def _accept(self) -> None:
-        peer, _ = self._socket.accept()
+    def _start(self, peer: socket.socket) -> None:
+        peer.setblocking(True)
         if self._tls is not None:
             peer = self._tls().wrap_socket(peer, server_side=True, do_handshake_on_connect=False)
         with self._lock:

@@ -51,6 +51,10 @@ def check_all_are_refused(address):
     assert "'spawn'" in refusal(lambda: asyncio.run(AsyncClient(address).info()))
 
 
+def lane_of(way):
+    return "tcp" if "tcp" in way else "lane" in way
+
+
 def opened(cache, way):
     """What to call `select` on, and the batch that it needs."""
     return (cache.step(**BATCH), {}) if "step" in way else (cache, BATCH)
@@ -62,13 +66,13 @@ def check_answers(source, batch, key):
 
 
 async def check_async_client(address, way, key):
-    async with AsyncClient(address, lane="lane" in way) as client:
+    async with AsyncClient(address, lane=lane_of(way)) as client:
         source, batch = opened(await client.index_cache("forks"), way)
         assert (await source.select(**query(key), **batch)).indices.item() == key
 
 
 def idle(address, way):
-    client = Client(address, lane="lane" in way)
+    client = Client(address, lane=lane_of(way))
     source, batch = opened(client.index_cache("forks"), way)
     check_answers(source, batch, 0)
 
@@ -77,7 +81,7 @@ def idle(address, way):
             check_answers(source, batch, key)
 
     def start_anew():
-        check_answers(*opened(Client(address, lane="lane" in way).index_cache("forks"), way), 3)
+        check_answers(*opened(Client(address, lane=lane_of(way)).index_cache("forks"), way), 3)
         asyncio.run(check_async_client(address, way, 4))
 
     def fork_again():
@@ -105,7 +109,7 @@ def repeatedly(address, way):
 
 def busy(address, way):
     """Forks once a line on stdin says that the other thread's call has reached the server."""
-    client = Client(address, lane="lane" in way, retries=0)
+    client = Client(address, lane=lane_of(way), retries=0)
     source, batch = opened(client.index_cache("forks"), way)
     found = []
     thread = threading.Thread(target=lambda: found.append(source.select(**query(1), **batch)))
@@ -125,7 +129,7 @@ def busy(address, way):
 
 def async_open(address, way):
     run = asyncio.new_event_loop().run_until_complete
-    client = AsyncClient(address, lane="lane" in way, retries=0, timeout=20)
+    client = AsyncClient(address, lane=lane_of(way), retries=0, timeout=20)
     source, batch = opened(run(client.index_cache("forks")), way)
 
     def child():

@@ -13,12 +13,18 @@ from typer.testing import CliRunner
 
 from benchmarks.processes import ServerProcess
 from mqa_client import AsyncClient, Client, InvalidArgument, Tls, Unauthenticated, Unavailable
+from mqa_client.access import Access
+from mqa_client.transport.lanes import TcpLanes
 from mqa_client.wire import OPERATIONS, SERVICE, credentials
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.service_pb2_grpc import MqaServiceStub
+from mqa_client.wire.steps import frame, frame_size, receive
 from mqa_server.cli import app
 from tests.service.support import index_call, keys_with_logits, metric, page, probe
 
 TOKEN, SECOND, WRONG = "first-0123456789abcdef", "second-0123456789abcdef", "wrong-0123456789abcdef"
 LAYER = index_call(block_tables=None, context_lens=None)
+REQUESTS = "mqa_requests_total"
 BATCH = {"block_tables": [[0, 1]], "context_lens": [3]}
 
 
@@ -80,22 +86,23 @@ def fresh_reads(monkeypatch):
     monkeypatch.setattr(credentials, "_FRESH_SECONDS", 0)
 
 
-@pytest.mark.parametrize("lane", [False, True])
+@pytest.mark.parametrize("lane", [False, True, "tcp"])
 def test_every_path_serves_a_client_with_credentials(guarded, files, lane):
     with Client(guarded.address, lane=lane, token_file=files.tokens, tls=mutual(files)) as client:
         cache = client.index_cache("index")
         with cache.step(**BATCH) as step:
-            results = [cache.logits(**index_call()), step.logits(**LAYER)]
+            results = [cache.logits(**index_call()), *(step.logits(**LAYER) for _ in range(3))]
 
     async def awaited():
         tls = mutual(files, server_name="pod.test")
         async with AsyncClient(guarded.address, lane=lane, token=SECOND, tls=tls) as client:
             cache = await client.index_cache("index")
             with cache.step(**BATCH) as step:
-                return [await cache.logits(**index_call()), await step.logits(**LAYER)]
+                layers = [await step.logits(**LAYER) for _ in range(3)]
+                return [await cache.logits(**index_call()), *layers]
 
     results += asyncio.run(awaited())
-    assert [result.logits.tolist() for result in results] == [[[1, 2, 4]]] * 4
+    assert [result.logits.tolist() for result in results] == [[[1, 2, 4]]] * 8
 
 
 @pytest.mark.parametrize(
@@ -142,6 +149,52 @@ def test_tls_keeps_out_strangers_and_impostors(guarded, files, tmp_path):
             client.info()
 
 
+def lane_offer(channel):
+    metadata = [("authorization", f"Bearer {TOKEN}")]
+    return MqaServiceStub(channel).OpenLane(TcpLanes.request, metadata=metadata, timeout=20)
+
+
+def test_a_ticket_is_no_way_around_tls(guarded, files, channel, tmp_path):
+    def lanes(tls):
+        return TcpLanes(guarded.address, Access(None, None, tls))
+
+    other, offer = issue(tmp_path), lane_offer(channel)
+    for tls in (
+        None,
+        Tls(ca_file=files.ca),
+        mutual(other, ca_file=files.ca),
+        mutual(files, ca_file=other.ca),
+        mutual(files, ca_file=None),
+        mutual(files, server_name="elsewhere.test"),
+    ):
+        with pytest.raises(Unavailable, match="the lane's port"):
+            lanes(tls).enter(offer)
+        with pytest.raises(Unavailable, match="the lane's port"):
+            asyncio.run(lanes(tls).enter_async(offer))
+    lanes(mutual(files)).enter(offer)[1].close()  # So the ticket was good.
+    with pytest.raises(Unavailable, match="did not take the ticket"):
+        lanes(mutual(files)).enter(offer)
+
+
+def test_a_lane_with_tls_stays_open_from_call_to_call(guarded, files):
+    """What TLS sends of its own accord must not pass for a reply, or for the lane's end."""
+    with Client(guarded.address, lane="tcp", token=TOKEN, tls=mutual(files), retries=0) as client:
+        cache, before = client.index_cache("index"), metric(guarded, REQUESTS, operation="OpenLane")
+        with cache.step(**BATCH) as step:
+            for width in [3, 3, 3, 50_000, 50_000, 50_000]:  # A wide reply takes many records.
+                logits = step.logits(**LAYER, width=width).logits
+                assert (logits.shape, logits[0, :3].tolist()) == ((1, width), [1, 2, 4])
+        assert metric(guarded, REQUESTS, operation="OpenLane") == before + 1
+
+
+def test_frames_that_share_a_tls_record_are_all_answered(guarded, files, channel):
+    lanes = TcpLanes(guarded.address, Access(None, None, mutual(files)))
+    with lanes.enter(lane_offer(channel))[1] as peer:
+        peer.sendall(frame(b"\xff") * 3)
+        for _ in range(3):
+            assert pb.RunStepsResponse.FromString(receive(peer, frame_size(peer))).failure.message
+
+
 def test_no_secret_reaches_the_log_or_the_metrics(guarded, files):
     client = Client(guarded.address, token=WRONG, tls=mutual(files))
     with client, pytest.raises(Unauthenticated, match="not accepted") as refusal:
@@ -180,13 +233,13 @@ def test_commands_take_credentials(guarded, files):
         assert result.exit_code == 0, result.output
 
 
-@pytest.mark.parametrize("lane", [False, True])
+@pytest.mark.parametrize("lane", [False, True, "tcp"])
 def test_a_token_is_replaced_without_a_restart(serve, tmp_path, fresh_reads, caplog, lane):
     theirs, ours = tmp_path / "server", tmp_path / "client"
     theirs.write_text(TOKEN), ours.write_text(TOKEN)
     with (
         tempfile.TemporaryDirectory() as folder,
-        serve(token_file=theirs, lane_dir=Path(folder)) as server,
+        serve(token_file=theirs, lane_dir=Path(folder), lane_port=0) as server,
         Client(server.address, token_file=ours, lane=lane) as client,
     ):
         cache = client.create_index_cache("index", layers=1, num_blocks=2)
@@ -220,11 +273,14 @@ def test_an_asyncio_stream_says_why_it_was_refused(serve, tmp_path, fresh_reads)
 
 def test_a_certificate_is_replaced_without_a_restart(serve, tmp_path, fresh_reads):
     files = issue(tmp_path)
-    with serve(tls_cert_file=files.cert, tls_key_file=files.key) as server:
+    tls = {"tls_cert_file": files.cert, "tls_key_file": files.key, "tls_client_ca_file": files.ca}
+    with serve(lane_port=0, **tls) as server:
         for change in (lambda: None, lambda: issue(tmp_path), lambda: files.key.write_text("?")):
             change()
-            with Client(server.address, tls=Tls(ca_file=files.ca)) as client:
-                assert client.info().device == "cpu"
+            with Client(server.address, tls=mutual(files), lane="tcp") as client:
+                cache = client.create_index_cache("index", layers=1, num_blocks=2)
+                assert cache.logits(**index_call()).logits.shape == (1, 3)
+                cache.delete()
 
 
 @pytest.mark.parametrize(

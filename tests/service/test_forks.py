@@ -14,14 +14,14 @@ from mqa_kernels.indexer import torch_backend
 from tests.service import forking
 from tests.support import ROOT
 
-every_way = pytest.mark.parametrize("way", ["unary", "step", "lane", "lane step"])
+every_way = pytest.mark.parametrize("way", ["unary", "step", "lane", "lane step", "tcp step"])
 
 
 @pytest.fixture(scope="module")
 def start(serve):
     with (
         tempfile.TemporaryDirectory() as folder,
-        serve(lane_dir=folder, lane_bytes=4096) as server,
+        serve(lane_dir=folder, lane_bytes=4096, lane_port=0) as server,
         Client(server.address) as client,
     ):
         cache = client.create_index_cache("forks", layers=1, num_blocks=1)

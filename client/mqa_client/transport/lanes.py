@@ -18,6 +18,7 @@ from mqa_client.wire.steps import ADMITTED, HANDSHAKE_SECONDS, LaneMemory, tune_
 Entered = tuple[LaneMemory | None, socket.socket]
 AsyncEntered = tuple[LaneMemory | None, socket.socket, asyncio.StreamReader, asyncio.StreamWriter]
 
+_UNACKNOWLEDGED_MS = 40_000
 _REFUSED = "the server did not take the ticket"
 _TOO_OLD = "lane is 'tcp', but this server is too old to offer one; upgrade it, or leave lane out"
 
@@ -52,7 +53,7 @@ class TcpLanes:
             )
         self._host = host
         self._tls = access.lane_tls()
-        self._server_name = None if self._tls is None else access.server_name or host
+        self._server_name = None if self._tls is None else (access.server_name or host).rstrip(".")
 
     @contextmanager
     def asking(self) -> Iterator[None]:
@@ -93,6 +94,8 @@ class TcpLanes:
     def _connect(self, port: int, seconds: float) -> socket.socket:
         peer = socket.create_connection((self._host, port), seconds)
         tune_tcp(peer)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Keepalive waits while a request is on its way.
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
         return peer
 
     @contextmanager
