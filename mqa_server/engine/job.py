@@ -64,6 +64,8 @@ class Job:
     slots: Slots | None = None
     unread_tokens: int = 0
     """How many of the appended tokens no row reads."""
+    following: Callable[[Any], "tuple[Job, Any] | None"] | None = None
+    """Makes the same job for a later step, and says what it will run, if that step fits."""
     signature: Hashable = None
     """What decides the launches, besides the plan. Long jobs have none: graphs cannot pause."""
 

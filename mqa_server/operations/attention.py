@@ -110,6 +110,8 @@ class Attend(KernelOperation):
             partial(self.run, variant.softcap),
             results,
             lambda found: {name: found[name] for name in results} | {"kernel": kernel},
+            # The server's choice of kernel depends on the step.
+            may_follow=kernel == (self.kernel or server.decode_kernel),
             layer_types={"scoring": scalars_type(3), **per_head},
             layer_data=partial(_scoring_data, layout),
         )

@@ -92,7 +92,9 @@ class Logits(KernelOperation):
             return {"logits": results["logits"][:, : plan.width]}
 
         padded = TensorType(torch.float32, (plan.num_rows, plan.spec.padded().width))
-        return checked.job(plan, self.run, {"logits": padded}, trim)
+        return checked.job(
+            plan, self.run, {"logits": padded}, trim, may_follow=self.width is not None
+        )
 
     def run(self, inputs: Inputs) -> dict[str, torch.Tensor]:
         cache, plan, _, tensors, pause = inputs

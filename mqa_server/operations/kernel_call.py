@@ -3,26 +3,25 @@
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
-from mqa_kernels import MAX_CONTEXT, InvalidArgument, Rows, Slots
+from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_int, check_shape
 from mqa_kernels.conformance.placement import Placement, pool_placement
 from mqa_kernels.conformance.variants import ReadVariant
 from mqa_kernels.planning.plan import Plan
 from mqa_server.caches.registry import Handle
 from mqa_server.engine.job import Inputs, Job, Results
-from mqa_server.engine.staging import Array, TensorType
+from mqa_server.engine.staging import TensorType
 from mqa_server.errors import check_limit
-from mqa_server.operations.call import Call, Executed, InlineCache, Payload, Resources, required
+from mqa_server.operations.call import Call, Executed, InlineCache, Payload, Resources
 from mqa_server.operations.family import Family
+from mqa_server.operations.steps import Following, rows_of, slots_of, tuned_split, unread_in
 
 P = TypeVar("P", bound=Plan[Any])
-
-MAX_TABLE_ENTRIES = 2**26
 
 
 class KernelCall:
@@ -51,7 +50,7 @@ class KernelCall:
         num_rows, self.heads, _ = self.q.shape
         check_limit("the number of rows in q", num_rows, "max_rows", server.limits.max_rows)
         self._rows_key = (num_rows, self.contiguous_keys)
-        self.rows = call.step.remember("rows", self._rows_key, self._check_batch)
+        self.rows = rows_of(call.step, server.limits, *self._rows_key)
 
     def plan(self, make: Callable[..., P], variant: ReadVariant, **options: Any) -> P:
         """The step's plan for these options. The request's split wins, then the tuning table's."""
@@ -64,11 +63,13 @@ class KernelCall:
         split = {"split_kv": execution.split_kv, "schedule": execution.schedule}
         options |= split | {"heads": self.heads, "backend": backend}
 
+        self._tuned = partial(
+            tuned_split, server.tuning, name, self.spec, self.heads, options.get("window"), backend
+        )
+
         def work_out() -> tuple[P, bool]:
             if not any(split.values()):
-                rows = self.rows.windowed(options.get("window") or MAX_CONTEXT)
-                shape = (self.heads, len(rows), int((rows.ends - rows.starts).max(initial=0)))
-                options.update(server.tuning.choose(name, self.spec, *shape, backend))
+                options.update(self._tuned(self.rows))
             with self._call.planning(f"planning {name}") if backend != "torch" else nullcontext():
                 plan = make(self.cache, self.rows, device=server.device, **options)
                 return plan, backend == "torch" or plan.is_chunked
@@ -84,9 +85,15 @@ class KernelCall:
         results: Mapping[str, TensorType],
         finish: Callable[[Results], Results],
         layer_types: Mapping[str, TensorType] = {},
+        may_follow: bool = True,
         **more: Any,
     ) -> Job:
-        """`layer_types` are the tensors that `layer_data` makes. The job includes any append."""
+        """The job includes any append.
+
+        Args:
+            layer_types: the tensors that `layer_data` makes.
+            may_follow: whether `finish` suits any step of the same shape.
+        """
         call, is_resident = self._call, isinstance(self._call.cache, Handle)
         types = {name: tensor.type for name, tensor in call.tensors.items()}
         execution = {"execution": Executed(plan.split_kv, plan.schedule, plan.backend)}
@@ -103,16 +110,16 @@ class KernelCall:
             signature=call.signature if is_resident and not self._is_chunked else None,
             **more,
         )
-        return self._after_append(job) if call.appends else job
+        job = self._after_append(job) if call.appends else job
+        if not is_resident or not may_follow or (self._is_chunked and plan.backend != "torch"):
+            return job
+        following = Following(job, finish, self._server.limits, self._tuned, self._tuned(self.rows))
+        return replace(job, following=following)
 
     def _after_append(self, job: Job) -> Job:
         """The write chooses its own back end, so that appending never changes the kernel's."""
-        step, capacity, size = self._call.step, self.cache.num_slots, self.cache.layout.block_size
-        slots = step.remember(
-            "slots",
-            capacity,
-            lambda: Slots(required("slots", step.slots), capacity, self._server.device),
-        )
+        step, size = self._call.step, self.cache.layout.block_size
+        slots = slots_of(step, self.cache.num_slots, self._server.device)
         write = self._family.prepare_write(
             self._call, self.spec, self.placement, len(slots), self._server
         )
@@ -129,33 +136,7 @@ class KernelCall:
             checked=job.checked | write.checked,
             self_checks=write.self_checks + job.self_checks,
             slots=slots,
-            unread_tokens=step.remember(
-                "unread", (self._rows_key, size), lambda: count_unread(slots, self.rows, size)
-            ),
-        )
-
-    def _check_batch(self) -> Rows:
-        batch: Mapping[str, Array] = self._call.step.batch
-        for name, array in batch.items():
-            check_int(f"the size of {name}", array.size, 0, MAX_TABLE_ENTRIES)
-            entries = (array.shape[0] if array.ndim else 0) - (name == "cu_seqlens_q")
-            check_limit(f"the length of {name}", entries, "max_rows", self._server.limits.max_rows)
-        names = set(batch)
-        if self.contiguous_keys is not None:
-            if names != {"row_starts", "row_ends"}:
-                raise InvalidArgument(
-                    f"the batch has {sorted(names)}; contiguous keys need row_starts and row_ends"
-                )
-            return Rows.contiguous(**batch, num_keys=self.contiguous_keys)
-        if names == {"block_tables", "context_lens"}:
-            return Rows.decode(**batch, num_rows=len(self.q))
-        if names == {"block_tables", "context_lens", "cu_seqlens_q"}:
-            return Rows.prefill(**batch, num_rows=len(self.q))
-        if names == {"block_tables", "row_sequences", "row_starts", "row_ends"}:
-            return Rows.ranges(**batch)
-        raise InvalidArgument(
-            f"the batch has {sorted(names)}; it must have block_tables, with either context_lens "
-            "(and perhaps cu_seqlens_q) or row_sequences, row_starts and row_ends"
+            unread_tokens=unread_in(step, slots, self.rows, size),
         )
 
 
@@ -168,22 +149,3 @@ def count_blocks(blocks: Payload, layout: Any) -> int:
             f"it must be uint8, with {layout.block_bytes} bytes to a block"
         )
     return len(meta)
-
-
-def count_unread(slots: Slots, rows: Rows, block_size: int) -> int:
-    """How many slots lie in no sequence, or past the end of their sequence's last row."""
-    is_live = rows.ends > 0
-    sequences, last = rows.sequences[is_live], rows.ends[is_live] - 1
-    # Nearly always, a new token is the last key of its own row.
-    own = rows.block_tables[sequences, last // block_size] * block_size + last % block_size
-    others = np.setdiff1d(slots.host[slots.host >= 0], own, assume_unique=True)
-    if not others.size:
-        return 0
-    lengths = np.zeros(len(rows.block_tables), np.int64)
-    np.maximum.at(lengths, sequences, last + 1)
-    used = lengths[:, None] - np.arange(rows.block_tables.shape[1]) * block_size
-    blocks, filled = rows.block_tables[used > 0], used[used > 0]
-    wanted, places = np.unique(others // block_size, return_inverse=True)
-    most_filled, is_wanted = np.zeros(len(wanted), np.int64), np.isin(blocks, wanted)
-    np.maximum.at(most_filled, wanted.searchsorted(blocks[is_wanted]), filled[is_wanted])
-    return int((others % block_size >= most_filled[places]).sum())

@@ -10,7 +10,7 @@ from mqa_server.engine.engine import Engine
 from mqa_server.engine.job import Caller, Job, Results
 from mqa_server.engine.workspace import Workspace
 from mqa_server.operations.bound import BoundCall
-from mqa_server.operations.call import Call, Resources
+from mqa_server.operations.call import Call, Executed, Resources, Step
 from mqa_server.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,20 @@ class Pipeline:
         bound = BoundCall(call, job, workspace, layers, exclusions)
         self._find_graph(bound)
         return bound
+
+    def advance(self, bound: BoundCall, step: Step, caller: Caller) -> Executed | None:
+        """Moves a bound call to another step. None if that step needs the general way."""
+        following = bound.job.following
+        if following is None or bound.exclusion_count != self.server.backends.exclusion_count:
+            return None
+        with self.engine.hold(caller, self.server.registry.find(bound.handle), work="planning"):
+            if (found := following(step)) is None:
+                return None
+        bound.job, bound.fields["execution"] = found
+        if bound.job.unread_tokens:
+            bound.graph = None
+        execution: Executed = found[1]
+        return execution
 
     def run_bound(self, bound: BoundCall, call: Call, caller: Caller) -> Results:
         """Until it has a graph that has passed its checks."""

@@ -1,6 +1,7 @@
 """The bound calls of one stream or lane. `mqa_client.wire.bound` describes their bytes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 
@@ -13,8 +14,9 @@ from mqa_kernels.checks import check_int
 from mqa_server.engine.fences import Fence
 from mqa_server.engine.job import Caller, Stopwatch
 from mqa_server.engine.workspace import Workspace
+from mqa_server.errors import LimitExceeded, StaleHandle
 from mqa_server.operations.bound import BoundCall
-from mqa_server.operations.call import Call
+from mqa_server.operations.call import Call, Executed, Step
 from mqa_server.operations.pipeline import Pipeline
 from mqa_server.telemetry.metrics import Metrics
 
@@ -57,6 +59,16 @@ class Bindings:
             request_end=layout.request_end,
             is_write=call.appends,
         )
+
+    def advance(self, number: int, step: Step, caller: Caller) -> Executed | None:
+        """A step that is bad is left for the general way, which says why under the call's name."""
+        with suppress(InvalidArgument, LimitExceeded, StaleHandle):
+            if (bound := self._calls.get(number)) and (
+                found := self._pipeline.advance(bound, step, caller)
+            ):
+                return found
+        self._calls.pop(number, None)
+        return None
 
     def run(self, size: int | None) -> BoundCall:
         """Runs the request in the workspace, and leaves the reply there. A sent one has a size."""

@@ -21,6 +21,7 @@ from mqa_server.operations.families import KERNELS
 from mqa_server.transport.bindings import Bindings, Unbound
 from mqa_server.transport.calls import Calls
 from mqa_server.transport.decode import decode_step
+from mqa_server.transport.encode import fill
 from mqa_server.transport.outcomes import Origin, Outcomes
 
 _BOUND_TAG = bytes([wire.TAG])
@@ -91,6 +92,8 @@ class Stream:
             step, kind = self._step(request), request.WhichOneof("call")
             if request.HasField("bind"):
                 self._bindings.release(request.bind)
+            if kind == "advance":
+                return self._advance(request, step)
             if kind not in KERNELS:
                 raise InvalidArgument(f"call is missing; it must be one of {', '.join(KERNELS)}")
             name = KERNELS[kind][1].__name__
@@ -105,6 +108,17 @@ class Stream:
             return codec.encode(response)
         except Exception as error:
             return self._failure(name, error)
+
+    def _advance(self, request: pb.RunStepsRequest, step: Step | str | None) -> bytes:
+        self._calls.latest, response = self.workspace, pb.RunStepsResponse()
+        caller = Caller(Stopwatch(), self._presence_check(request.timeout))
+        if isinstance(step, Step) and (
+            found := self._bindings.advance(request.advance, step, caller)
+        ):
+            fill(response.advanced, found._asdict())
+        else:
+            response.unbound = True
+        return response.SerializeToString()
 
     def answer_bound(self, size: int | None) -> bytes | memoryview | None:
         """Runs the bound call in the workspace, of `size` bytes unless it came by shared memory.

@@ -26,7 +26,7 @@ from mqa_kernels.conformance import replay
 from mqa_kernels.conformance.results import run_check
 from mqa_server import Config
 from mqa_server.cli import app
-from mqa_server.operations.kernel_call import count_unread
+from mqa_server.operations.steps import count_unread
 from mqa_server.version import VERSION
 from tests.service.faulty import Order
 from tests.service.support import index_call, keys_with_logits, metric, page, probe

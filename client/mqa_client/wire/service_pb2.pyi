@@ -684,7 +684,7 @@ class Step(_message.Message):
     def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class RunStepsRequest(_message.Message):
-    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "bound_call", "bind", "attachment")
+    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "bound_call", "advance", "bind", "attachment")
     STEP_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
@@ -692,6 +692,7 @@ class RunStepsRequest(_message.Message):
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
     BOUND_CALL_FIELD_NUMBER: _ClassVar[int]
+    ADVANCE_FIELD_NUMBER: _ClassVar[int]
     BIND_FIELD_NUMBER: _ClassVar[int]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     step: int
@@ -701,9 +702,10 @@ class RunStepsRequest(_message.Message):
     select: SelectRequest
     attend: AttendRequest
     bound_call: bytes
+    advance: int
     bind: int
     attachment: bytes
-    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., bound_call: _Optional[bytes] = ..., bind: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., bound_call: _Optional[bytes] = ..., advance: _Optional[int] = ..., bind: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("name", "offset", "strides")
@@ -740,13 +742,14 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class RunStepsResponse(_message.Message):
-    __slots__ = ("failure", "logits", "select", "attend", "bound_reply", "unbound", "binding", "attachment")
+    __slots__ = ("failure", "logits", "select", "attend", "bound_reply", "unbound", "advanced", "binding", "attachment")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
     BOUND_REPLY_FIELD_NUMBER: _ClassVar[int]
     UNBOUND_FIELD_NUMBER: _ClassVar[int]
+    ADVANCED_FIELD_NUMBER: _ClassVar[int]
     BINDING_FIELD_NUMBER: _ClassVar[int]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
@@ -755,9 +758,10 @@ class RunStepsResponse(_message.Message):
     attend: AttendResponse
     bound_reply: bytes
     unbound: bool
+    advanced: Execution
     binding: Binding
     attachment: bytes
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., bound_reply: _Optional[bytes] = ..., unbound: bool = ..., binding: _Optional[_Union[Binding, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., bound_reply: _Optional[bytes] = ..., unbound: bool = ..., advanced: _Optional[_Union[Execution, _Mapping]] = ..., binding: _Optional[_Union[Binding, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class OpenLaneRequest(_message.Message):
     __slots__ = ("bound_calls", "tcp")

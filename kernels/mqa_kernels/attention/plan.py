@@ -14,7 +14,6 @@ from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.kv_layout import KVLayout
 from mqa_kernels.planning import chunks
 from mqa_kernels.planning.batch import Batch, BatchShape
-from mqa_kernels.planning.columns import Counts
 from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.plan import Plan, Spec
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
@@ -48,10 +47,12 @@ class AttentionSpec(Spec):
 
     @property
     def scratch_bytes(self) -> int:
-        if self.batch.backend == "torch" and not self.split_kv:
-            return 0
         partials = sum(counts.partials for counts in self.counts)
         return partials * self.heads * (self.layout.value_dim + 1) * 4
+
+    def holds(self, rows: Rows) -> bool:
+        is_suited = self.kernel == "unified" or suits_paged_decode(rows, self.heads, self.layout)
+        return is_suited and not rows.starts.any()
 
 
 class AttentionPlan(Plan[AttentionSpec]):
@@ -156,24 +157,21 @@ def attention_spec(
         wide = (narrow if narrow.max_queries >= MAX_GROUP else wide).holding(MAX_GROUP)
 
     divide = _unified if kernel == "unified" else _paged_decode
-    divisions, counts = divide(batch, (narrow, wide), group, kv_heads, int(split_kv or 0))
+    divisions = divide(batch, (narrow, wide), group, kv_heads, int(split_kv or 0))
     return AttentionSpec(
         batch=replace(batch, divisions=divisions),
         layout=layout,
         heads=heads,
         split_kv=int(split_kv or 0),
-        counts=counts,
+        counts=tuple(division.capacity for division in divisions),
         kernel=kernel,
         settings=(narrow, wide),
     )
 
 
-_Divided: TypeAlias = tuple[tuple[Division, ...], tuple[Counts, ...]]
-
-
 def _unified(
     batch: Batch, settings: tuple[TileSettings, ...], group: int, kv_heads: int, split_kv: int
-) -> _Divided:
+) -> tuple[Division, ...]:
     shape, (few, many) = batch.shape, (own.queries // group for own in settings)
     if shape.max_query_len <= few:
         most = max(1, shape.max_query_len)
@@ -184,16 +182,15 @@ def _unified(
         narrow = min(shape.rows, shape.causal_runs + (full if most == few else 0))
         wide = min(shape.rows // (few + 1), full + shape.causal_runs) if most > few else 0
         shares = [(range(1, few + 1), narrow), (range(few + 1, max(most, few + 1) + 1), wide)]
-    divisions = tuple(
+    return tuple(
         _division(batch, own, kv_heads, most, sizes, groups, split_kv)
         for own, (sizes, groups) in zip(settings, shares, strict=True)
     )
-    return divisions, tuple(division.capacity for division in divisions)
 
 
 def _paged_decode(
     batch: Batch, settings: tuple[TileSettings, ...], group: int, kv_heads: int, split_kv: int
-) -> _Divided:
+) -> tuple[Division, ...]:
     sequences = batch.shape.sequences
     next_n = batch.shape.rows // sequences if sequences else 1
     is_wide, divisions = next_n * group > settings[0].queries, []
@@ -202,8 +199,7 @@ def _paged_decode(
         whole = _division(batch, own, kv_heads, next_n, range(next_n, next_n + 1), groups, 1)
         wanted = min(split_kv or whole.wave // max(1, groups), MAX_WORK_ITEMS // max(1, groups))
         divisions.append(replace(whole, split_kv=max(1, min(wanted, whole.max_tiles))))
-    counts = (own.capacity._replace(splits=own.max_groups and own.split_kv) for own in divisions)
-    return tuple(divisions), tuple(counts)
+    return tuple(divisions)
 
 
 def _division(

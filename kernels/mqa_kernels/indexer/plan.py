@@ -37,6 +37,9 @@ class LogitsSpec(Spec):
     def chunk_flops(self) -> int:
         return chunks.LOGITS_CHUNK_FLOPS
 
+    def holds(self, rows: Rows) -> bool:
+        return rows.longest <= self.width
+
     def padded(self) -> Self:
         width = bucket(self.width) if self.width_follows_rows else self.width
         return replace(super().padded(), width=width)

@@ -51,7 +51,8 @@ class Segments:
         size = max(isqrt(width * k), settings.block)
         if rows > MAX_CUT_ROWS or width - size - k * width // size < settings.round_cost:
             return cls(k, rows, 1, width <= settings.short_length, device, settings)
-        programs = min(rows + device.compute_units, rows * (isqrt(width // k) + 2))
+        most = min(isqrt(width // k) + 1, -(-width // settings.block))
+        programs = min(rows + device.compute_units, rows * most)
         is_short = max(size, rows * width // device.compute_units) <= settings.short_length
         return cls(k, programs, 2, is_short, device, settings)
 

@@ -60,7 +60,7 @@ class BatchShape(NamedTuple):
 def _count_last_blocks(rows: Rows, block_size: int) -> int:
     """Sequences with a common prefix share their first block, but only copies share their last."""
     tables = rows.block_tables
-    if not tables.size:
+    if not tables.size or len(rows) <= 2:
         return len(rows)
     lengths = np.ones(len(tables), np.int64)
     np.maximum.at(lengths, rows.sequences, rows.ends)

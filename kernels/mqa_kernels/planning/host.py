@@ -8,7 +8,7 @@ import torch
 from mqa_kernels.checks import check_int, host_indices
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.planning.batch import Arrays, Batch
-from mqa_kernels.planning.columns import Row
+from mqa_kernels.planning.columns import Counts, Row
 from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
 
@@ -57,6 +57,14 @@ def fill_on_host(arrays: Arrays, rows: Rows, batch: Batch) -> None:
     arrays.rows[: len(rows)] = torch.from_numpy(np.column_stack(lines))
     tables = torch.from_numpy(rows.block_tables[:, : arrays.tables.shape[1]])
     arrays.tables[: len(tables), : tables.shape[1]] = tables
+
+
+def counts_on_host(rows: Rows, batch: Batch) -> tuple[Counts, ...]:
+    """No items, but the partial results of a fixed split, so that limits hold as on a GPU."""
+    first, *others = batch.divisions
+    splits = (-(-rows.ends // first.tile) - rows.starts // first.tile).clip(max=first.split_kv)
+    partials = int(splits[splits > 1].sum()) if first.softmax and batch.has_items else 0
+    return Counts(0, 0, partials, 0), *[Counts(0, 0, 0, 0)] * len(others)
 
 
 def _rows(rows: DeviceRows, batch: Batch) -> Rows:

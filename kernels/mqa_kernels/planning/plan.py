@@ -1,5 +1,6 @@
 """A plan: one buffer on the device, and a description of it that follows from shapes alone."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.operators import operator
 from mqa_kernels.planning import host
-from mqa_kernels.planning.batch import Batch, bucket
+from mqa_kernels.planning.batch import Batch, BatchShape, bucket
 from mqa_kernels.planning.chunks import cut_chunks
 from mqa_kernels.planning.columns import Counts, Item, Row
 from mqa_kernels.planning.device_rows import TENSOR_FIELDS, DeviceRows, check_rows_on, tensors_of
@@ -49,6 +50,14 @@ class Spec:
     def scratch_bytes(self) -> int:
         """Device memory that a call takes besides its results."""
         return 0
+
+    def may_be_long(self, division: Division) -> bool:
+        most_pairs = len(division.rows) * division.max_tiles * division.tile
+        return most_pairs * self.pair_flops > self.chunk_flops
+
+    def holds(self, rows: Rows) -> bool:
+        """For rows of the batch's shape."""
+        return True
 
     def padded(self) -> Self:
         """With sizes rounded up, so that many steps share it. Logits may gain columns."""
@@ -106,8 +115,7 @@ class Work(NamedTuple):
     def cuts(self) -> tuple[int, ...]:
         """The items at which a call that pauses starts a new chunk. Waits if it may be long."""
         division, spec = self.division, self.spec
-        most_pairs = len(division.rows) * division.max_tiles * division.tile
-        if most_pairs * spec.pair_flops <= spec.chunk_flops or not len(self.items):
+        if not spec.may_be_long(division) or not len(self.items):
             return ()
         item = Item(*self.items.cpu().numpy().astype(np.int64).T)
         pairs = item.row_count * (item.stop_tile - item.first_tile) * division.tile
@@ -134,19 +142,40 @@ class Plan(Generic[S]):
             plan = cls(spec, batch.new_buffer(), rows)
             plan.update()
             return plan
-        if not batch.runs_kernels:
-            rows, buffer = host.checked(rows, batch), batch.new_buffer()
-            host.fill_on_host(batch.arrays(buffer), rows, batch)
-            return cls(spec, buffer)
-        plan = cls.of(spec, host.upload(rows, batch))
-        counts, errors = plan._summary()
-        if errors.any():
-            # The host names the value. It passes one that lies between two rows' ranges.
+        buffer, counts = _fill(batch, rows)
+        if counts is None:
+            # The host names the bad value. It passes one that lies between two rows' ranges.
             rows = host.checked(rows, batch)
-            spec = replace(spec, batch=batch.with_sequences(len(rows.block_tables)))
-            plan = cls.of(spec, host.upload(rows, batch))
-            counts, _ = plan._summary()
-        return cls(replace(spec, counts=counts), plan.buffer)
+            batch = batch.with_sequences(len(rows.block_tables))
+            buffer, counts = _fill(batch, rows)
+        return cls(replace(spec, batch=batch, counts=counts or spec.counts), buffer)
+
+    def following(self, rows: Rows) -> tuple[Self, int] | None:
+        """A plan of other rows with this one's padded launches, and its `split_kv`.
+
+        It takes a fraction of a new plan's time. None if the rows do not fit, or are bad.
+        """
+        spec, batch = self._padded, self.spec.batch
+        if BatchShape.of(rows, batch.block_size, None) != batch.shape or not spec.holds(rows):
+            return None
+        buffer, counts = _fill(batch, rows)
+        if counts is None or any(
+            needed > room
+            for own, launched in zip(counts, spec.counts, strict=True)
+            for needed, room in zip(own[:3], launched[:3], strict=True)
+        ):
+            return None
+        plan = copy.copy(self)
+        plan.spec, plan.buffer, plan._names = spec, buffer, (self._padded_name, self._names[1])
+        return plan, spec.split_kv or max(1, *(own.splits for own in counts))
+
+    @functools.cached_property
+    def _padded(self) -> S:
+        return self.spec.padded()
+
+    @functools.cached_property
+    def _padded_name(self) -> Named:
+        return _named(self._padded)
 
     @classmethod
     def named(cls, name: str, buffer: torch.Tensor, layer_tables: torch.Tensor | None) -> Self:
@@ -202,7 +231,9 @@ class Plan(Generic[S]):
     @property
     def is_chunked(self) -> bool:
         """Whether a call is long enough to pause for other work."""
-        return any(work.cuts() for work in self.work())
+        spec = self.spec
+        may_be = any(map(spec.may_be_long, spec.batch.divisions))
+        return may_be and any(work.cuts() for work in self.work())
 
     def update(self) -> None:
         """Plans again from what the tensors of its `DeviceRows` hold by then. It never waits."""
@@ -236,14 +267,33 @@ class Plan(Generic[S]):
             )
 
     def _summary(self) -> tuple[tuple[Counts, ...], np.ndarray]:
-        batch = self.spec.batch
-        summary = self.buffer[: batch.summary_size].cpu().numpy()
-        counts, errors = np.split(summary, [len(batch.divisions) * len(Counts._fields)])
-        if not batch.has_items:
-            return self.spec.counts, errors
-        lines = zip(counts.reshape(-1, len(Counts._fields)).tolist(), self.spec.counts, strict=True)
+        return _summary(self.spec.batch, self.buffer)
+
+
+def _fill(batch: Batch, rows: Rows) -> tuple[torch.Tensor, tuple[Counts, ...] | None]:
+    """A new buffer, and its counts unless the device found a bad value. The host would raise."""
+    buffer = batch.new_buffer()
+    if not batch.runs_kernels:
+        rows = host.checked(rows, batch)
+        host.fill_on_host(batch.arrays(buffer), rows, batch)
+        return buffer, host.counts_on_host(rows, batch)
+    named = _named(batch)
+    _plan(named.name, buffer, None, *tensors_of(host.upload(rows, batch)))
+    counts, errors = _summary(batch, buffer)
+    return buffer, None if errors.any() else counts
+
+
+def _summary(batch: Batch, buffer: torch.Tensor) -> tuple[tuple[Counts, ...], np.ndarray]:
+    """Waits for the counts and the errors."""
+    summary, size = buffer[: batch.summary_size].cpu().numpy(), len(Counts._fields)
+    counts = tuple(
         # The scheduler is not launched for a division that can have no items.
-        return tuple(Counts(*line) if most.items else most for line, most in lines), errors
+        Counts(*summary[number * size :][:size].tolist())
+        if batch.has_items and own.max_groups
+        else own.capacity._replace(splits=own.max_groups and own.split_kv)
+        for number, own in enumerate(batch.divisions)
+    )
+    return counts, summary[len(counts) * size :]
 
 
 @operator("buffer")

@@ -16,7 +16,7 @@ def find_segment(
     lengths = lines.end - lines.start
     longest, total = tl.max(lengths), tl.sum(lengths.to(tl.int64))
     # The two rounds take equally long when a segment is as long as all that a row keeps.
-    size = tl.sqrt(1.0 * longest * k).to(tl.int32) + 1
+    size = tl.sqrt(1.0 * longest * k).to(tl.int32) + 2  # Rounded up, whatever its error.
     size = tl.maximum(tl.maximum(size, tl.cdiv(total, CONFIG.units).to(tl.int32)), CONFIG.block)
     pays = longest - size - 1.0 * k * longest / size >= CONFIG.round_cost
     counts = tl.where(pays, tl.maximum(tl.cdiv(lengths, size), 1), 1) * (index < num_rows)
