@@ -1,5 +1,6 @@
 """A decoded request, and what an operation gets with it."""
 
+import re
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -111,6 +112,11 @@ class Operation:
 
     is_kernel: ClassVar[bool] = False
     """Whether it can run in a step, with one job for all layers."""
+
+    @classmethod
+    def key(cls) -> str:
+        """Its name in a step's messages, the client's methods and tuning tables."""
+        return re.sub("(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
 
     def prepare(self, call: "Call", server: Resources) -> Job:
         raise NotImplementedError

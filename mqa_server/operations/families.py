@@ -5,7 +5,7 @@ from mqa_server.operations import attention, indexer
 FAMILIES = {family.spec.kind: family for family in (indexer.FAMILY, attention.FAMILY)}
 
 KERNELS = {
-    operation.__name__.lower(): (family, operation)
+    operation.key(): (family, operation)
     for family in FAMILIES.values()
     for operation in family.operations
 }

@@ -55,7 +55,7 @@ class KernelCall:
     def plan(self, make: Callable[..., P], variant: ReadVariant, **options: Any) -> P:
         """The step's plan for these options. The request's split wins, then the tuning table's."""
         server, execution = self._server, self._call.execution
-        name = type(self._call.operation).__name__.lower()
+        name = self._call.operation.key()
         backend, self._self_checks = server.backends.choose(variant, execution.backend)
         self._description = f"{name} with {backend} on {variant}"
         if self._self_checks:

@@ -23,7 +23,7 @@ MAX_TABLE_ENTRIES = 2**26
 
 @dataclass(frozen=True)
 class Following:
-    """Makes a job's like for a later step. Only the plan and the slots are made and checked anew."""
+    """Makes the same job for a later step. Only the plan and the slots are new."""
 
     job: Job
     finish: Callable[[Results], Results]

@@ -141,7 +141,8 @@ def _item_size(
     """The most tiles to an item with which the launch should end soonest."""
     wave, overhead_tiles, spare_items = machine
     size, share = tl.maximum(longest, 1), tiles / wave
-    if spare_items > 0 and longest > share / 8:
+    # Splitting cannot pay if the groups are short beside a share, or already make one even wave.
+    if (spare_items > 0) & (longest > share / 8) & ((count > wave) | (longest > 1.1 * share)):
         # The first candidate splits nothing. The ninth is an even share of one wave.
         candidate = tl.arange(0, CANDIDATES)
         sizes = tl.maximum(tl.ceil(share * tl.exp2(1 - candidate / 8)).to(tl.int32), 1)
@@ -214,7 +215,9 @@ def _write_items(
         index = base + tl.arange(0, CONFIG.tile)
         # Last rows first: a prefill's are its longest, and short items should fill the last wave.
         number = item_count - 1 - index
-        exists, owner, span = number >= 0, index * 0, group_count
+        # Each step of the search waits for memory. If nothing was split, there is none to make.
+        exists, span = number >= 0, tl.where(item_count == group_count, 1, group_count)
+        owner = tl.where(item_count == group_count, tl.maximum(number, 0), 0)
         while span > 1:
             middle = owner + span // 2
             owner = tl.where(tl.load(first_items + middle) <= number, middle, owner)
