@@ -65,8 +65,7 @@ class Server:
 
         name = f"[{config.host}]" if ":" in config.host else config.host
         with ExitStack() as running:
-            with naming("state_dir", config.state_dir):
-                record = _crash_record(config, self.device)
+            record = _crash_record(config, self.device)
             running.callback(record.close)
             resources = _resources(config, self.device, metrics, record)
             engine = Engine(
@@ -191,7 +190,8 @@ def _crash_record(config: Config, device: Device) -> CrashRecord:
     folder = Path(config.state_dir) if config.state_dir else settings.default_state_dir(device)
     triton = settings.triton_version(device)
     versions = f"mqa-server {VERSION}, torch {torch.__version__}, Triton {triton}"
-    return CrashRecord(folder, f"{device.name}, {versions}")
+    with naming("state_dir", config.state_dir or folder):
+        return CrashRecord(folder, f"{device.name}, {versions}")
 
 
 def _resources(config: Config, device: Device, metrics: Metrics, record: CrashRecord) -> Resources:
