@@ -3,6 +3,7 @@ from operator import attrgetter
 
 import pytest
 
+from mqa_client.wire import bound as wire
 from tests.support import ROOT
 
 
@@ -15,6 +16,18 @@ def test_the_python_on_a_page_runs(page, serve):
     assert blocks
     with serve() as server:
         exec("\n".join(blocks).replace("localhost:50051", server.address), {})
+
+
+def test_the_protocol_page_has_the_offsets_of_a_bound_call():
+    offsets = re.findall(r"^\| (\d+) \|", (ROOT / "docs/protocol.md").read_text(), re.MULTILINE)
+    words = wire.REQUESTED, wire.CLIENT_ASLEEP, wire.DONE, wire.SERVER_ASLEEP
+    assert [*map(int, offsets)] == [
+        *(4 * word for word in words),
+        wire.REQUEST_AT,
+        *(wire.REQUEST_HEADER_AT + field for field in (0, 4, 8, 16)),
+        *(wire.SCALARS_AT, wire.TENSORS_AT, wire.REPLY_AT, wire.REPLY_HEADER_AT),
+        *(4 * wire.NAN_COUNT, wire.RESULTS_AT),
+    ]
 
 
 def anchors(page):

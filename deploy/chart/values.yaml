@@ -31,6 +31,18 @@ server:
   drain-seconds: 10
   log-format: json
 
+# Whether clients in other pods may use `lane="tcp"`. It opens port 50052 to those of the gRPC port.
+tcpLanes: false
+
+# Runs your scheduler beside each server, where it can use `lane=True`.
+scheduler:
+  # As in a pod's spec, without the name. The chart adds the lanes' folder and the credentials.
+  container: {}
+  volumes: []
+  # NetworkPolicy rules for the scheduler's own traffic. They apply to the whole pod.
+  ingress: []
+  egress: []
+
 # The text of a --config-file and a --tuning-table. Give them with --set-file.
 configFile: ""
 tuningTable: ""
@@ -68,7 +80,7 @@ clusterDomain: cluster.local
 
 networkPolicy:
   enabled: true
-  # NetworkPolicy peers that may reach the gRPC port. An empty list admits no one.
+  # NetworkPolicy peers that may reach the gRPC and lane ports. An empty list admits no one.
   clients:
     - podSelector: {}
   # Likewise for the metrics port.

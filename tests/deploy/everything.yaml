@@ -16,9 +16,22 @@ server:
   max-queue: 32
   max-queue-bytes: 536870912
   max-streams: 4
+  lane-bytes: 1Mi
   hang-seconds: 60
   drain-seconds: 45.5
   log-level: debug
+tcpLanes: true
+scheduler:
+  container:
+    image: mqa-server
+    command: [mqa-server, bench, --path=lane, --json]
+    args: [--batch=1, --context=64, --heads=8, --k=4, --warmup=1, --calls=16]
+    env: [{name: HOME, value: /work}]
+    ports: [{name: http, containerPort: 8000}]
+    volumeMounts: [{name: work, mountPath: /work}]
+  volumes: [{name: work, emptyDir: {sizeLimit: 1Mi}}]
+  ingress: [{from: [{podSelector: {matchLabels: {app: router}}}], ports: [{port: http}]}]
+  egress: [{to: [{podSelector: {matchLabels: {app: store}}}]}]
 configFile: |
   # Text that stays text: {{ .Release.Name }} "quoted" <b> \n é
   version = 1

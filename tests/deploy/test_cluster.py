@@ -71,7 +71,7 @@ def test_the_addresses_in_the_notes_are_the_pods_own(release):
 
 def test_values_reach_the_cluster_as_they_were_given(full_release):
     pod = full_release.pod(1)
-    (container,) = (spec := pod["spec"])["containers"]
+    container, _ = (spec := pod["spec"])["containers"]
     env = {each["name"]: each["value"] for each in container["env"]}
     assert EVERYTHING["env"].items() <= env.items()
     assert EVERYTHING["podLabels"].items() <= pod["metadata"]["labels"].items()
@@ -101,7 +101,7 @@ def test_a_pod_has_time_to_start_and_to_drain(full_release):
 
 
 def test_a_pod_writes_only_to_its_volumes_and_gets_no_service_variables(full_release):
-    (container,) = (spec := full_release.pod()["spec"])["containers"]
+    container, _ = (spec := full_release.pod()["spec"])["containers"]
     assert container["securityContext"]["readOnlyRootFilesystem"]
     assert not spec["enableServiceLinks"]
     env = {each["name"]: each["value"] for each in container["env"]}
@@ -117,10 +117,16 @@ def test_the_budget_and_the_policy_cover_the_pods(full_release):
     policy = full_release.get("networkpolicies/mqa", "apis/networking.k8s.io/v1")["spec"]
     pod = full_release.pod()
     assert policy["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
-    ports = {port["name"]: port["containerPort"] for port in pod["spec"]["containers"][0]["ports"]}
-    peers = {ports[rule["ports"][0]["port"]]: rule["from"] for rule in policy["ingress"]}
-    given = EVERYTHING["networkPolicy"]
-    assert peers == {50051: given["clients"], 9464: given["scrapers"]}
+    ports = {p["name"]: p["containerPort"] for c in pod["spec"]["containers"] for p in c["ports"]}
+    peers = {ports[p["port"]]: rule["from"] for rule in policy["ingress"] for p in rule["ports"]}
+    given, scheduler = EVERYTHING["networkPolicy"], EVERYTHING["scheduler"]
+    assert peers == {
+        50051: given["clients"],
+        50052: given["clients"],
+        9464: given["scrapers"],
+        8000: scheduler["ingress"][0]["from"],
+    }
+    assert policy["egress"] == scheduler["egress"]
 
 
 def test_an_upgrade_keeps_the_secrets_and_replaces_pods_only_for_a_new_config(release):

@@ -1,5 +1,7 @@
 """A real server, started as the cluster's pod says."""
 
+import json
+
 import pytest
 import trustme
 
@@ -25,12 +27,12 @@ def connect(pod, full_release, tmp_path):
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
 
-    def connect(host="mqa-0.mqa.{}.svc", without=()):
+    def connect(host="mqa-0.mqa.{}.svc", without=(), lane=False):
         path = {name: None if name in without else tmp_path / name for name in files}
         name = host.format(full_release.namespace)
         identity = {"cert_file": path["tls.crt"], "key_file": path["tls.key"]}
         tls = Tls(ca_file=path["ca.crt"], server_name=name, **identity)
-        return Client(pod.address, token_file=path["token"], tls=tls, retries=0)
+        return Client(pod.address, token_file=path["token"], tls=tls, retries=0, lane=lane)
 
     return connect
 
@@ -49,6 +51,24 @@ def test_the_flags_the_config_file_and_the_tuning_table_take_effect(connect):
     for flag, value in EVERYTHING["server"].items():
         if flag.startswith("max-"):
             assert getattr(limits, flag.replace("-", "_")) == value
+
+
+def test_a_tcp_lane_works_with_the_generated_secrets(connect):
+    with connect(lane="tcp") as client:
+        cache = client.index_cache("index")
+        cache.write(layer=0, keys=keys_with_logits(1, 2, 4), slots=[0, 1, 2])
+        assert cache.logits(**index_call()).logits.tolist() == [[1, 2, 4]]
+
+
+def test_the_scheduler_reaches_its_server_through_shared_memory(pod):
+    assert json.loads(pod.run_scheduler())["path"] == "lane"
+
+
+def test_without_mutual_tls_the_scheduler_gets_the_authority_and_no_key(release, tmp_path):
+    release.apply(values={"scheduler": EVERYTHING["scheduler"], "server": {"device": "cpu"}})
+    with PodProcess(release, tmp_path) as pod:
+        assert json.loads(pod.run_scheduler())["path"] == "lane"
+    assert [path.name for path in (tmp_path / "etc/mqa/client").iterdir()] == ["ca.crt"]
 
 
 @pytest.mark.parametrize(

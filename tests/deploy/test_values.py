@@ -34,7 +34,8 @@ def test_every_flag_is_a_value_or_is_the_charts_own():
     values = set(schema["properties"]["server"]["properties"])
     own = {"port", "metrics-port", "config-file", "tuning-table", "token-file"}
     own |= {"tls-cert-file", "tls-key-file", "tls-client-ca-file", "state-dir"}
-    not_for_pods = {"lane-dir", "lane-bytes", "cpu"}
+    own |= {"lane-dir", "lane-port"}
+    not_for_pods = {"cpu"}
     flags = {option.opts[0][2:] for option in get_command(app).commands["serve"].params}
     assert flags == values | own | not_for_pods
 
@@ -62,6 +63,10 @@ def test_every_flag_is_a_value_or_is_the_charts_own():
         ("access: {tls: {enabled: false, mutual: true}}", "mutual needs access.tls.enabled"),
         ("networkPolicy: {clients: [{podSelector: {app: a}}]}", "'app' not allowed"),
         ("kernelCache: {size: lots}", "/kernelCache/size"),
+        ("tcpLanes: 50052", "/tcpLanes"),
+        ("scheduler: {container: {args: [a]}}", "missing property 'image'"),
+        ("scheduler: {container: {image: a, name: b}}", "/scheduler/container/name"),
+        ("scheduler: {ingress: [{from: []}]}", "scheduler.ingress has no ports"),
         ("configFile: {version: 1}", "/configFile"),
     ],
 )
@@ -151,6 +156,34 @@ def test_an_empty_list_of_peers_closes_its_port(helm):
     objects = helm.render(values={"networkPolicy": {"clients": []}})
     (rule,) = objects["NetworkPolicy", "mqa"]["spec"]["ingress"]
     assert rule["ports"] == [{"port": "metrics"}]
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_lane_port_is_open_everywhere_or_nowhere(helm, is_on):
+    objects = helm.render(values={"tcpLanes": True} if is_on else {})
+    (container,) = pod_template(objects)["spec"]["containers"]
+    clients, _ = objects["NetworkPolicy", "mqa"]["spec"]["ingress"]
+    service = objects["Service", "mqa"]["spec"]
+    assert {
+        "--lane-port=50052" in container["args"],
+        {"name": "lanes", "containerPort": 50052} in container["ports"],
+        {"name": "lanes", "port": 50052, "targetPort": "lanes"} in service["ports"],
+        {"port": "lanes"} in clients["ports"],
+    } == {is_on}
+
+
+def test_a_scheduler_keeps_its_own_settings_and_brings_the_authority_of_its_own_secret(helm):
+    own = {
+        "image": "scheduler",
+        "env": [{"name": "MQA_ADDRESS", "value": "[::1]:50051"}],
+        "securityContext": {"runAsUser": 7},
+    }
+    values = {"scheduler": {"container": own}, "access": {"tls": {"existingSecret": "own"}}}
+    _, container = pod_template(helm.render(values=values))["spec"]["containers"]
+    token = {"name": "MQA_TOKEN_FILE", "value": "/etc/mqa/token/token"}
+    assert container["env"] == [token, *own["env"]]
+    assert container["securityContext"] == own["securityContext"]
+    assert [mount["name"] for mount in container["volumeMounts"]] == ["lanes", "token"]
 
 
 def test_pods_roll_for_their_files_and_not_for_other_objects(helm):

@@ -11,6 +11,12 @@
 - {{ printf "--%s=%s" $flag (kindIs "string" $value | ternary $value (toJson $value)) | quote }}
 {{- end }}
 {{- end }}
+{{- if .Values.tcpLanes }}
+- --lane-port=50052
+{{- end }}
+{{- if .Values.scheduler.container }}
+- --lane-dir=/run/mqa
+{{- end }}
 {{- if .Values.configFile }}
 - --config-file=/etc/mqa/config/caches.toml
 {{- end }}
@@ -50,6 +56,9 @@ env:
 ports:
   - {name: grpc, containerPort: 50051}
   - {name: metrics, containerPort: 9464}
+  {{- if .Values.tcpLanes }}
+  - {name: lanes, containerPort: 50052}
+  {{- end }}
 # Liveness is not probed until this passes, so a long warm-up is not cut short.
 startupProbe:
   httpGet: {path: /readyz, port: metrics}
@@ -78,6 +87,9 @@ volumeMounts:
   - {name: kernels, mountPath: /var/cache/mqa}
   - {name: state, mountPath: /var/lib/mqa}
   - {name: tmp, mountPath: /tmp}
+  {{- if .Values.scheduler.container }}
+  - {name: lanes, mountPath: /run/mqa}
+  {{- end }}
   {{- if or .Values.configFile .Values.tuningTable }}
   - {name: config, mountPath: /etc/mqa/config, readOnly: true}
   {{- end }}

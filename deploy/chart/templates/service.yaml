@@ -10,3 +10,6 @@ spec:
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
     - {name: metrics, port: 9464, targetPort: metrics}
+    {{- if .Values.tcpLanes }}
+    - {name: lanes, port: 50052, targetPort: lanes}
+    {{- end }}

@@ -64,10 +64,32 @@ spec:
         {{- end }}
       containers:
         - {{- include "mqa.container" . | nindent 10 }}
+        {{- if .Values.scheduler.container }}
+        - {{ include "mqa.scheduler" . }}
+        {{- end }}
       volumes:
         - {name: tmp, emptyDir: {sizeLimit: {{ .Values.tmpSize | default "4Gi" }}}}
         # Outlives a container, so that the next one knows what crashed it.
         - {name: state, emptyDir: {sizeLimit: 16Mi}}
+        {{- if .Values.scheduler.container }}
+        # Holds only a socket. A lane's memory is passed through it, and needs no /dev/shm.
+        - {name: lanes, emptyDir: {sizeLimit: 1Mi}}
+        {{- range .Values.scheduler.volumes }}
+        - {{ toJson . }}
+        {{- end }}
+        {{- end }}
+        {{- with include "mqa.schedulerSecret" . }}
+        - name: client
+          secret:
+            secretName: {{ quote . }}
+            defaultMode: 288 # 0440
+            items:
+              - {key: ca.crt, path: ca.crt}
+              {{- if $.Values.access.tls.mutual }}
+              - {key: tls.crt, path: tls.crt}
+              - {key: tls.key, path: tls.key}
+              {{- end }}
+        {{- end }}
         {{- if not .Values.kernelCache.persistent }}
         - {name: kernels, emptyDir: {sizeLimit: {{ .Values.kernelCache.size }}}}
         {{- end }}
