@@ -33,6 +33,7 @@ from mqa_client.families.indexer import (
     InlineIndexCache,
 )
 from mqa_client.merging import MergedAttention, MergedTopK, merge_attention, merge_top_k
+from mqa_client.overlap import Pending
 from mqa_client.placement import place_sequence, rank_pods
 from mqa_client.results import (
     AttendResult,
@@ -86,6 +87,7 @@ __all__ = [
     "MergedTopK",
     "MqaError",
     "NotFound",
+    "Pending",
     "ResourceExhausted",
     "SelectResult",
     "ServerInfo",

@@ -7,7 +7,7 @@ Each call is written once, as a generator that yields RPCs and is sent their rep
 import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
 from numbers import Real
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
@@ -31,6 +31,8 @@ class Offer:
     link: Any = None
     number: int = 0
     binding: pb.Binding | None = None
+    types: dict[str, tuple[tuple[int, ...], Any]] = field(default_factory=dict)
+    """The shape and dtype of each tensor that was sent."""
 
 
 class Rpc(NamedTuple):
@@ -90,6 +92,18 @@ def awaitable(
         return result
 
     return method
+
+
+def in_halves(rpcs: Call[T], connection: Connection) -> Generator[None, None, T]:
+    """Runs a call on a connection whose `send` is a generator, and yields whenever that does."""
+    send, reply = _sender(connection), None
+    with typed_errors():
+        try:
+            while True:
+                reply = yield from send(rpcs.send(reply))
+        except StopIteration as done:
+            result: T = done.value
+    return result
 
 
 def _sender(connection: Connection) -> Callable[[Rpc], Any]:

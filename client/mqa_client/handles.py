@@ -11,7 +11,7 @@ from mqa_client.errors import InvalidArgument, MqaError
 from mqa_client.messages import build, padded_tables, parse
 from mqa_client.results import CacheInfo, CacheSpec
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.tensors import TensorLike
+from mqa_client.wire.tensors import TensorLike, as_array, fill_tensor
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -102,17 +102,20 @@ class Step(Source):
         row_ends: TensorLike | None = None,
         slots: TensorLike | None = None,
     ) -> None:
+        step = pb.Step()
         with typed_errors():
-            batch = build(
-                pb.Batch,
-                block_tables=padded_tables(block_tables),
-                context_lens=context_lens,
-                cu_seqlens_q=cu_seqlens_q,
-                row_sequences=row_sequences,
-                row_starts=row_starts,
-                row_ends=row_ends,
-            )
-            step = build(pb.Step, batch=batch, slots=slots)
+            # Each is filled in place, because protobuf copies a message that is put into another.
+            for owner, name, value in (
+                (step.batch, "block_tables", padded_tables(block_tables)),
+                (step.batch, "context_lens", context_lens),
+                (step.batch, "cu_seqlens_q", cu_seqlens_q),
+                (step.batch, "row_sequences", row_sequences),
+                (step.batch, "row_starts", row_starts),
+                (step.batch, "row_ends", row_ends),
+                (step, "slots", slots),
+            ):
+                if value is not None:
+                    fill_tensor(getattr(owner, name), as_array(name, value))
         self._connection: _StepConnection = _StepConnection(cache._connection, step)
         self._cache = cache
         self._bound: dict[Hashable, list[Any]] = {}
@@ -120,6 +123,13 @@ class Step(Source):
 
     def _fill_source(self, source: pb.CacheSource, layer: int | None) -> None:
         self._cache._fill_source(source, layer)
+
+    def _offering(self, offer: Offer | None, send: Any = None, step: pb.Step | None = None) -> Self:
+        """A copy for one call that goes the general way, and asks the server to bind it."""
+        own, copy = self._connection, object.__new__(type(self))
+        connection = _StepConnection(own.transport, step or own.step, offer, send)
+        vars(copy).update(vars(self), _connection=connection)
+        return copy
 
     def __enter__(self) -> Self:
         return self
@@ -136,20 +146,20 @@ class Step(Source):
 
 class _StepConnection:
     def __init__(
-        self, connection: Connection, step: pb.Step | None, offer: Offer | None = None
+        self, transport: Any, step: pb.Step | None, offer: Offer | None = None, send: Any = None
     ) -> None:
-        self.transport: Any = connection
-        self.timeout = connection.timeout
+        self.transport = transport
+        self.timeout: float | None = transport.timeout
         self.step = step
         self._offer = offer
-
-    def with_offer(self, offer: Offer) -> "_StepConnection":
-        return _StepConnection(self.transport, self.step, offer)
+        self._send = send or transport.send
 
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         if self.step is None:
             raise MqaError("the step has ended")
-        return self.transport.send(rpc._replace(offer=self._offer), self.step)
+        if self._offer is not None and rpc.tensors is not None:
+            self._offer.types = {name: (x.shape, x.dtype) for name, x in rpc.tensors.items()}
+        return self._send(rpc._replace(offer=self._offer), self.step)
 
 
 def returning(

@@ -68,6 +68,13 @@ def padded_tables(tables: TensorLike) -> TensorLike:
     return [[*row.tolist(), *[-1] * (width - len(row))] if row.ndim else row for row in rows]
 
 
+def as_float(value: Any) -> float | None:
+    """None unless it is a number. A model's scales are often tensors of one element."""
+    number = value.item() if tuple(getattr(value, "shape", [0])) in ((), (1,)) else value
+    is_number = isinstance(number, float | int | Real) and not isinstance(value, bool)
+    return float(number) if is_number else None
+
+
 @cache
 def enum_name(enum: Any, number: int) -> Any:
     """A newer server may send a value that has no name here. The call has still succeeded."""
@@ -87,10 +94,8 @@ def _encode(field: Any, value: Any) -> object:
                 return int(value)
             wanted = "an integer of 32 bits"
         case FieldDescriptor.TYPE_FLOAT:
-            # A model's scales are often tensors of one element.
-            number = value.item() if tuple(getattr(value, "shape", [0])) in ((), (1,)) else value
-            if is_number and isinstance(number, Real):
-                return float(number)
+            if (number := as_float(value)) is not None:
+                return number
             wanted = "a number"
         case FieldDescriptor.TYPE_STRING:
             if isinstance(value, str) and value.isprintable():

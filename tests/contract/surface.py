@@ -69,7 +69,7 @@ def describe(name, value):
         lines = [f"{name} is a {base.__name__}" for base in value.__bases__]
     elif name.endswith("Plan"):
         lines, members = [], members & PLAN_FIELDS
-    elif name.endswith("Cache") and "client" in name:  # Only a client makes these.
+    elif name.endswith(("Cache", "Pending")) and "client" in name:  # Only a client makes these.
         lines = [name]
     else:
         lines = signature(name, value)

@@ -127,6 +127,28 @@ def busy(address, way):
     assert found[0].indices.item() == 1
 
 
+def pending(address, way):
+    """A lane needs no gRPC call to stay open, so only a stream leaves the child without gRPC."""
+    client = Client(address, lane=lane_of(way), retries=0)
+    step = client.index_cache("forks").step(**BATCH, slots=[0])
+    append = {"keys": np.eye(1, 128)}
+
+    def collect():
+        assert "before a fork" in refusal(calls[0].result)
+        if not lane_of(way):
+            check_all_are_refused(address)
+            return
+        calls.clear()
+        assert not client._transport._abandoned
+        check_answers(step, append, 2)
+
+    for key in (1, 3):  # The second call is bound.
+        calls = [step.submit.select(**query(key), **append)]
+        for task in (collect, client.close, list):
+            assert succeeded(fork(task))
+        assert calls[0].result().indices.item() == key
+
+
 def async_open(address, way):
     run = asyncio.new_event_loop().run_until_complete
     client = AsyncClient(address, lane=lane_of(way), retries=0, timeout=20)

@@ -4,111 +4,37 @@ import asyncio
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
 
 import numpy as np
 import pytest
 import torch
 
 from mqa_client import AsyncClient, Client, DeadlineExceeded, InvalidArgument, StaleHandle
+from mqa_client import steps as client_steps
 from mqa_client.wire import bound as wire
-from mqa_server.transport import calls
+from tests.service.binding import (
+    LAYERS,
+    LINKS,
+    assert_same,
+    caches_for,
+    forget_bindings,
+    layer_of,
+    normal,
+    opened_with,
+    steps,
+)
 from tests.service.support import busy_device, index_call, keys_with_logits, metric, wait_until
 
-LAYERS = 6
-LINKS = [False, True, "tcp"]
 
-
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def server(request, serve, tmp_path_factory):
-    with serve(request.param, lane_dir=tmp_path_factory.mktemp("l"), lane_port=0) as server:
-        yield server
-
-
-@pytest.fixture(params=LINKS, ids=lambda lane: f"lane={lane}")
-def lane(request):
-    return request.param
-
-
-@pytest.fixture
-def linked(server, client, lane):
-    with Client(server.address, lane=lane) as linked:
-        yield linked
-
-
-@pytest.fixture
-def messages(monkeypatch):
-    """Counts the calls that the server decodes from a message."""
-    counts, decode = Counter(), calls.decode_call
-
-    def counting(operation, *arguments):
-        counts[operation.__name__] += 1
-        return decode(operation, *arguments)
-
-    monkeypatch.setattr(calls, "decode_call", counting)
-    return counts
-
-
-def normal(*shape):
-    return torch.randn(shape).numpy()
-
-
-def twins(create, **options):
-    return [create(name, layers=LAYERS, num_blocks=8, **options) for name in ("bound", "unary")]
-
-
-def steps():
-    """Two sequences grow past a block's end. The second is padding at first."""
-    for length in (62, 63, 64, 65, 66):
-        other = max(0, length - 63)
-        slots = [
-            [3, 1][(length - 1) // 64] * 64 + (length - 1) % 64,
-            5 * 64 + other - 1 if other else -1,
-        ]
-        yield {"block_tables": [[3, 1], [5, -1]], "context_lens": [length, other], "slots": slots}
-
-
-def assert_same(actual, expected):
-    assert type(actual) is type(expected)
-    for field in fields(expected):
-        if field.name != "timings":
-            values = getattr(actual, field.name), getattr(expected, field.name)
-            np.testing.assert_array_equal(*values, strict=True, err_msg=field.name)
-    assert actual.timings.kernel > 0
-
-
-def layer_of(operation, layer):
-    if operation == "attend":
-        tensors = {"q": normal(2, 8, 64), "keys": normal(2, 2, 64), "values": normal(2, 2, 64)}
-        scales = {
-            "k_descale": 0.1 * (layer + 1),
-            "v_descale": np.float32(layer + 0.5),
-            "softcap": 9,
-        }
-        return tensors | scales | {"sinks": normal(8), "return_lse": True, "window": 40}
-    call = {
-        "q": torch.randn(2, 8, 128).bfloat16(),
-        "weights": normal(8, 2).T,
-        "keys": normal(2, 128),
-    }
-    call["weights"][0, 0] = np.nan if layer == 3 else 1
-    return call | (
-        {"k": 5, "return_scores": True, "return_slots": True} if operation == "select" else {}
-    )
-
-
-def caches_for(client, operation):
-    if operation == "attend":
-        return twins(
-            client.create_kv_cache, kv_heads=2, head_dim=64, block_size=64, dtype="fp8_e4m3fn"
-        )
-    return twins(client.create_index_cache)
+@pytest.fixture(scope="module")
+def server(lane_server):
+    return lane_server
 
 
 @pytest.mark.parametrize("operation", ["select", "logits", "attend"])
 def test_bound_calls_give_what_unary_ones_do(server, client, linked, messages, operation):
     bound, unary = caches_for(client, operation)
-    bound = (linked.kv_cache if operation == "attend" else linked.index_cache)(bound.info.name)
+    bound = opened_with(linked, bound)
     name, pairs = operation.capitalize(), []
     before = metric(server, "mqa_requests_total", operation=name, status="OK")
     for batch in steps():
@@ -188,9 +114,7 @@ def test_a_deleted_cache_is_not_read(client, step):
 
 
 def test_a_call_that_the_server_has_forgotten_is_sent_again_as_a_message(step, messages):
-    for bound in (bound for same in step._bound.values() for bound in same):
-        bound.link.bindings[bound.number + 5] = bound
-        bound.number += 5
+    forget_bindings(step)
     assert logits(step) == logits(step) == [1, 2, 3]
     assert messages["Logits"] == 1
 
@@ -247,3 +171,81 @@ def test_a_bound_call_makes_few_python_calls_in_the_client(step):
     finally:
         sys.setprofile(None)
     assert sum(n for code, n in count.items() if "mqa_client" in code.co_filename) <= 20
+
+
+def strided(array):
+    return np.repeat(array, 2, axis=-1)[..., ::2]
+
+
+FORMS = {
+    "float64": (lambda x: x.astype(np.float64) * (1 + 1e-9), np.float64),
+    "strided": (strided, lambda x: np.array([x], np.float32)),
+    "big-endian": (lambda x: x.astype(">f4"), np.array),
+    "broadcast": (lambda x: np.broadcast_to(x[:1], x.shape), lambda x: int(x * 10)),
+    "list": (np.ndarray.tolist, np.float16),
+    "torch": (torch.from_numpy, torch.tensor),
+    "torch float64": (lambda x: torch.from_numpy(x).double(), lambda x: torch.tensor([x])),
+    "torch strided": (lambda x: torch.from_numpy(strided(x)), float),
+    "parameter": (lambda x: torch.nn.Parameter(torch.from_numpy(x)), float),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tensors_and_scales_of_any_form_are_bound(client, linked, messages, form):
+    (bound, unary), batch = caches_for(client, "attend"), next(steps())
+    tensor, scale = FORMS[form]
+    with opened_with(linked, bound).step(**batch) as step:
+        for layer in np.arange(LAYERS):
+            call = layer_of("attend", int(layer)) | {"layer": layer, "timeout": np.float32(100)}
+            call |= {name: tensor(call[name]) for name in ("q", "keys", "values", "sinks")}
+            call |= {name: scale(call[name]) for name in ("k_descale", "v_descale")}
+            assert_same(step.attend(**call), unary.attend(**call, **batch))
+    assert messages["Attend"] == LAYERS + 1
+
+
+def test_arguments_that_change_between_layers_are_honoured(client, linked):
+    (bound, unary), batch = caches_for(client, "attend"), [*steps()][-1]
+    changes = [
+        {"softcap": 1e-60},
+        {"softcap": 0.5},
+        {"softcap": 0},
+        {"softcap": None},
+        {"window": 1},
+        {"window": None},
+        {"softmax_scale": 0.0},
+        {"softmax_scale": 2},
+        {"k_descale": None},
+        {"sinks": None},
+        {"return_lse": np.False_},
+        {"q": normal(2, 8, 64).astype(np.float16)},
+    ]
+    with opened_with(linked, bound).step(**batch) as step:
+        for change in changes * 2:
+            call = layer_of("attend", 1) | {"layer": 1} | change
+            assert_same(step.attend(**call), unary.attend(**call, **batch))
+        for bad in ({"window": 40.0}, {"softcap": True}, {"return_lse": 1}, {"layer": True}):
+            with pytest.raises(InvalidArgument, match=f"{min(bad)} is"):
+                step.attend(**layer_of("attend", 1) | {"layer": 1} | bad)
+
+
+def test_threads_that_share_a_step_get_their_own_answers(step):
+    def scaled(scale):
+        return [logits(step, weights=np.full((1, 8), scale, np.float32)) for _ in range(20)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(scaled, range(4))) == [[[n, 2 * n, 3 * n]] * 20 for n in range(4)]
+
+
+def test_a_binding_is_dropped_if_its_number_has_gone_to_another(step, monkeypatch):
+    """Other threads may use the link between a call's reply and the keeping of its binding."""
+    accept = client_steps.accept
+
+    def accept_late(*arguments):
+        monkeypatch.undo()
+        for _ in range(wire.BINDINGS_PER_LINK):
+            with step._cache.step(block_tables=[[0]], context_lens=[2]) as other:
+                logits(other, width=4)
+        return accept(*arguments)
+
+    monkeypatch.setattr(client_steps, "accept", accept_late)
+    assert logits(step, width=4) == logits(step, width=4) == [1, 2, 3, -np.inf]

@@ -71,6 +71,12 @@ def test_a_fork_during_a_call_gives_the_child_an_error_and_the_parent_its_answer
         assert program.wait() == 0
 
 
+@pytest.mark.parametrize("way", ["step", "lane step", "tcp step"])
+def test_a_submitted_call_stays_with_the_parent(start, way):
+    with start("pending", way) as program:
+        assert program.wait() == 0
+
+
 @every_way
 def test_an_open_async_client_stays_with_the_parent(start, way):
     with start("async_open", way) as program:

@@ -5,14 +5,15 @@ from collections.abc import Iterable
 import numpy as np
 
 from mqa_client.blocks import check_label
-from mqa_client.bound import awaitable_in_step, blocking_in_step
 from mqa_client.calling import Call, Connected, awaitable, blocking
 from mqa_client.calls import attention, server
 from mqa_client.calls.blocks import AsyncCache, Cache
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Family, Inline, Step, inline_method, returning, step_method
 from mqa_client.messages import dtype_name, inline_source, parse
+from mqa_client.overlap import BlockingStep
 from mqa_client.results import CacheInfo, CallShape, KVCacheSpec, KVLayout
+from mqa_client.steps import awaitable_in_step, blocking_in_step
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import Array, TensorLike, as_array
 
@@ -119,7 +120,7 @@ def _kv_geometry(keys: Array, values: Array) -> tuple[KVLayout, int, int, int, i
     )
 
 
-class KVStep(Step):
+class KVStep(BlockingStep):
     attend = blocking_in_step(attention.attend)
 
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable
 
 from mqa_client.blocks import check_dtype, check_label, label_of
-from mqa_client.bound import awaitable_in_step, blocking_in_step
 from mqa_client.calling import Call, Connected, awaitable, blocking
 from mqa_client.calls import indexer, server
 from mqa_client.calls.blocks import AsyncCache, Cache
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Family, Inline, Step, inline_method, returning, step_method
 from mqa_client.messages import build, dtype_name, inline_source, parse
+from mqa_client.overlap import BlockingStep
 from mqa_client.results import (
     CacheInfo,
     CallShape,
@@ -19,6 +19,7 @@ from mqa_client.results import (
     IndexLayout,
     KeyScales,
 )
+from mqa_client.steps import awaitable_in_step, blocking_in_step
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import TensorLike, as_array
 
@@ -104,7 +105,7 @@ def inline_keys(self: Connected, keys: TensorLike, key_scales: TensorLike) -> pb
     return pb.CacheSource(contiguous=contiguous)
 
 
-class IndexStep(Step):
+class IndexStep(BlockingStep):
     logits = blocking_in_step(indexer.logits)
     select = blocking_in_step(indexer.select)
 

@@ -117,7 +117,7 @@ class AsyncTransport(Transport[_Stream | _Lane]):
             try:
                 return await self._send_once(retries.rpc, step)
             except (grpc.RpcError, Unavailable) as error:
-                if self._closed:
+                if self.is_closed:
                     raise
                 await asyncio.sleep(retries.pause_after(error))
 
@@ -128,7 +128,7 @@ class AsyncTransport(Transport[_Stream | _Lane]):
                 async with asyncio.timeout(left):
                     reply = await flight.bound.link.receive_bound()
         except BaseException:
-            self._abandon(flight)
+            self.abandon(flight)
             raise
         return self._land(flight, reply)
 

@@ -1,11 +1,12 @@
 """What the blocking and asyncio transports share: the channel, idle links and write fences."""
 
+import os
 import random
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
 import grpc
@@ -41,16 +42,22 @@ _CHANNEL_OPTIONS = [
 _MAX_IDLE_LINKS = 8
 """Each takes one of the server's `max_streams`, which all clients share."""
 _RANDOM = random.SystemRandom()
+_REPLY_AT = wire.REPLY_AT + wire.FRAME_BYTES
 
 L = TypeVar("L", bound=Link)
 
 
-class Flight(NamedTuple):
+class Flight:
     """A bound call that has been sent."""
 
-    bound: Any
-    fence: int
-    deadline: float | None
+    __slots__ = ("arguments", "bound", "deadline", "fence", "timeout")
+
+    def __init__(self, bound: Any, arguments: dict[str, Any], timeout: float | None) -> None:
+        self.bound = bound
+        self.arguments = arguments
+        self.timeout = timeout
+        self.deadline = None if timeout is None else time.monotonic() + timeout
+        self.fence: int = next(bound.link.fences) if bound.is_write else 0
 
 
 class Transport(Generic[L]):
@@ -69,7 +76,7 @@ class Transport(Generic[L]):
         self._access = access
         self._channel: Any = None
         self._methods: dict[str, Any] = {}
-        self._closed = False
+        self.is_closed = False
         self._idle: list[L] = []
         self._abandoned: deque[int] = deque(maxlen=MAX_ABANDONED)
         self._calls_in_flight = 0
@@ -94,47 +101,47 @@ class Transport(Generic[L]):
                     and not (bound.is_write and self._abandoned)
                 ):
                     self._idle.remove(link)
-                    self._calls_in_flight += 1
                     break
             else:
                 return None
-        fence = next(link.fences) if bound.is_write else 0
-        flight = Flight(bound, fence, None if timeout is None else time.monotonic() + timeout)
+        flight = Flight(bound, arguments, timeout)
         try:
-            bound.write(arguments, fence, timeout)
+            bound.write(arguments, flight.fence, timeout)
             if not link.is_open():  # Nothing has been sent, so even a write can go on a new link.
-                self._abandon(flight._replace(fence=0))
+                link.close()
                 return None
             link.send_bound(bound.end, timeout)
         except BaseException as error:
-            self._abandon(flight)
+            self.abandon(flight)
             with link_errors():
                 raise error
         return flight
 
     def _land(self, flight: Flight, reply: Any) -> Any:
         """The result, or None if the call must go the general way. No reply means shared memory."""
-        bound, outcome = flight.bound, None
+        bound = flight.bound
         try:
             if reply is None:
-                return bound.read(bound.memory, 0)
+                return bound.read(flight.arguments)
             if reply[0] == wire.TAG:
-                return bound.read(reply, wire.REPLY_AT + wire.FRAME_BYTES)
+                # This costs nothing if it was received there.
+                bound.memory[_REPLY_AT : _REPLY_AT + len(reply)] = reply
+                return bound.read(flight.arguments)
             bound.link.bindings[bound.number] = None
+            bound.take_back(flight.arguments)
             outcome = pb.RunStepsResponse.FromString(bytes(reply))
         finally:
             with LOCK:
-                self._calls_in_flight -= 1
                 self._keep(bound.link)
         if outcome.HasField("failure"):
             raise from_failure(outcome.failure)
         return None
 
-    def _abandon(self, flight: Flight) -> None:
-        flight.bound.link.close()  # Its reply may still come, and would pass for the next call's.
-        with LOCK:
-            self._calls_in_flight -= 1
-            if flight.fence:
+    def abandon(self, flight: Flight) -> None:
+        link = flight.bound.link
+        link.close()  # Its reply may still come, and would pass for the next call's.
+        if flight.fence and link.pid == os.getpid():  # A child must not cancel its parent's write.
+            with LOCK:
                 self._abandoned.append(flight.fence)
 
     def close_idle_channel(self) -> bool:
@@ -149,6 +156,7 @@ class Transport(Generic[L]):
         for link in links:
             link.disown()
         self._idle.clear()
+        self._links.clear()
         return links, self._methods, self._take_channel()
 
     def _take_channel(self) -> Any:
@@ -166,7 +174,7 @@ class Transport(Generic[L]):
 
     def _start(self, name: str, *request: object, timeout: float | None = None) -> Any:
         with LOCK:
-            if self._closed:
+            if self.is_closed:
                 raise MqaError("the client is closed")
             if self._channel is None:
                 self._channel = self._open_channel()
@@ -209,7 +217,7 @@ class Transport(Generic[L]):
             self._keep(link)
 
     def _keep(self, link: L) -> None:
-        if self._closed or len(self._idle) >= _MAX_IDLE_LINKS:
+        if self.is_closed or len(self._idle) >= _MAX_IDLE_LINKS:
             link.close()
         else:
             self._idle.append(link)
@@ -222,13 +230,13 @@ class Transport(Generic[L]):
             yield
             return
         with LOCK:
-            abandoned = list(self._abandoned)
+            abandoned, pid = list(self._abandoned), os.getpid()
         request.fence.id = number = _RANDOM.getrandbits(63) + 1
         request.fence.abandoned[:] = abandoned
         try:
             yield
         except BaseException as error:
-            if not _was_answered(error):
+            if not _was_answered(error) and pid == os.getpid():
                 with LOCK:
                     self._abandoned.append(number)
             raise
@@ -239,7 +247,7 @@ class Transport(Generic[L]):
     def _detach(self) -> Any:
         """Refuses further calls. Returns the channel to close, if there is one."""
         with LOCK:
-            self._closed = True
+            self.is_closed = True
             close_all(self._idle)
             return self._take_channel()
 

@@ -6,7 +6,8 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, ClassVar
 from weakref import finalize
@@ -36,9 +37,8 @@ class _Stream(Link):
         # gRPC has no deadline for one message. A reader thread would cost each call a wake-up.
         threading.Thread(target=self._watch, name="mqa-deadline", daemon=True).start()
 
-    def exchange(self, request: bytes, timeout: float | None) -> Any:
+    def send(self, request: bytes, deadline: float | None) -> None:
         self._requests.put(request)
-        return self.receive(None if timeout is None else time.monotonic() + timeout)
 
     def send_bound(self, end: int, timeout: float | None) -> None:
         self._requests.put(bytes(self.bound_memory[wire.REQUEST_AT + wire.FRAME_BYTES : end]))
@@ -81,12 +81,9 @@ class _Lane(Link):
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
 
-    def exchange(self, request: bytes, timeout: float | None) -> Any:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        with link_errors():
-            self._limit(deadline)
-            self._socket.sendall(frame(request))
-            return self.receive(deadline)
+    def send(self, request: bytes, deadline: float | None) -> None:
+        self._limit(deadline)
+        self._socket.sendall(frame(request))
 
     def send_bound(self, end: int, timeout: float | None) -> None:
         if (words := self._words) is None:
@@ -149,6 +146,11 @@ class _Lane(Link):
 
     disown = _close
 
+    def hang_up(self) -> None:
+        """Ends the call that has the lane. Closing the socket would not wake a waiting thread."""
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
 
 class BlockingTransport(Transport[_Stream | _Lane]):
     _grpc = grpc
@@ -158,32 +160,62 @@ class BlockingTransport(Transport[_Stream | _Lane]):
         # A stream's threads would outlive a client that is dropped without being closed.
         finalize(self, close_all, self._idle)
 
-    def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
-        retries = Retries(rpc, self.retries)
-        while True:
+    def send(self, rpc: Rpc, step: pb.Step | None = None, retries: Retries | None = None) -> Any:
+        retries = retries or Retries(rpc, self.retries)
+        with self._in_flight():
+            while True:
+                try:
+                    return self._send_once(retries.rpc, step)
+                except (grpc.RpcError, Unavailable) as error:
+                    self._pause(retries, error)
+
+    def submit(self, rpc: Rpc, step: pb.Step) -> Generator[None, None, Any]:
+        """Like `send`, but yields before any wait for the reply, and keeps its link meanwhile."""
+        rpc = rpc._replace(tensors={name: x.copy() for name, x in (rpc.tensors or {}).items()})
+        try:
+            with self._fenced(rpc):
+                with self._in_flight():
+                    link = self._idle_link() or self._track(self._new_link(rpc.timeout))
+                with self._using(link), link_errors():
+                    link.send(link.pack(rpc, step), _deadline(rpc))
+                    yield
+                    outcome = link.unpack(link.receive(_deadline(rpc)))
+                return raise_if_failed(outcome)
+        except (grpc.RpcError, Unavailable) as error:
+            yield
+            self._pause(retries := Retries(rpc, self.retries), error)
+        return self.send(rpc, step, retries)
+
+    def _pause(self, retries: Retries, error: grpc.RpcError | Unavailable) -> None:
+        if self.is_closed:
+            raise error
+        time.sleep(retries.pause_after(error))
+
+    @contextmanager
+    def _in_flight(self) -> Iterator[None]:
+        with LOCK:
+            self._calls_in_flight += 1
+        try:
+            yield
+        finally:
             with LOCK:
-                self._calls_in_flight += 1
-            try:
-                return self._send_once(retries.rpc, step)
-            except (grpc.RpcError, Unavailable) as error:
-                if self._closed:
-                    raise
-                time.sleep(retries.pause_after(error))
-            finally:
-                with LOCK:
-                    self._calls_in_flight -= 1
+                self._calls_in_flight -= 1
 
     def finish(self, flight: Flight) -> Any:
         try:
             reply = flight.bound.link.receive(flight.deadline, True)
         except BaseException as error:
-            self._abandon(flight)
+            self.abandon(flight)
+            flight.bound.take_back(flight.arguments)
             with typed_errors(), link_errors():
                 raise error
         return self._land(flight, reply)
 
     def close_idle_channel(self) -> bool:
-        if not super().close_idle_channel() and not self._calls_in_flight:
+        if super().close_idle_channel() or self._calls_in_flight:
+            return self._channel is None
+        # A stream that is still open has a call that is bound or submitted.
+        if self._lanes or not any(link.is_open() for link in self._links):
             self._take_channel().close()
         return self._channel is None
 
@@ -192,13 +224,18 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             if not self._needs_link(rpc, step):
                 return unary_reply(rpc, self._unary(rpc))
             link = self._idle_link() or self._track(self._new_link(rpc.timeout))
-            with self._using(link):
-                outcome = link.unpack(link.exchange(link.pack(rpc, step), rpc.timeout))
+            with self._using(link), link_errors():
+                link.send(link.pack(rpc, step), deadline := _deadline(rpc))
+                outcome = link.unpack(link.receive(deadline))
             return raise_if_failed(outcome)
 
     def close(self) -> None:
         if (channel := self._detach()) is not None:
             channel.close()
+        with LOCK:
+            for link in self._links:
+                if isinstance(link, _Lane):
+                    link.hang_up()
 
     def _new_link(self, timeout: float | None) -> _Stream | _Lane:
         if (lanes := self._lanes) is None:
@@ -207,3 +244,7 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             offer = self._send_once(Rpc(lanes.request, timeout))
         with link_errors():
             return _Lane(*lanes.enter(offer, timeout))
+
+
+def _deadline(rpc: Rpc) -> float | None:
+    return None if rpc.timeout is None else time.monotonic() + rpc.timeout

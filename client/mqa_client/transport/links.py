@@ -11,6 +11,7 @@ from typing import Any
 
 from mqa_client.calling import Offer, Rpc
 from mqa_client.errors import DeadlineExceeded, Unavailable, from_failure
+from mqa_client.transport.forks import LOCK
 from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.codecs import AttachmentCodec, SharedMemoryCodec, TensorCodec, decode
@@ -36,7 +37,7 @@ class Link:
         self._offer: Offer | None = None
         self._steps: list[pb.Step | None] = [None] * STEPS_PER_STREAM
         self._opened = 0
-        self._pid = os.getpid()
+        self.pid = os.getpid()
 
     @cached_property
     def bound_memory(self) -> memoryview:
@@ -53,7 +54,7 @@ class Link:
         raise NotImplementedError
 
     def close(self) -> None:
-        if self._pid == os.getpid():
+        if self.pid == os.getpid():
             self.bindings = [
                 None
             ] * wire.BINDINGS_PER_LINK  # They and the link refer to each other.
@@ -81,7 +82,8 @@ class Link:
         if offer is not None:
             offer.link, offer.number = self, self._offered % wire.BINDINGS_PER_LINK
             message.bind, self._offered = offer.number, self._offered + 1
-            self.bindings[offer.number] = None
+            with LOCK:
+                self.bindings[offer.number] = offer
         return encode(message, request, rpc, self._memory or AttachmentCodec())
 
     def unpack(self, data: bytes) -> Any:

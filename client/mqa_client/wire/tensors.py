@@ -56,6 +56,8 @@ def as_array(field: str, value: TensorLike) -> Array:
         array = np.asarray(value)
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise WireError(f"{field} is not an array: {error}") from error
+    if array.dtype in _CODES_BY_DTYPE:
+        return array
     name = "float32" if array.dtype.name == "float64" else array.dtype.name
     if name not in CODES:
         raise WireError(f"the dtype of {field} is {name}; it must be one of {', '.join(CODES)}")

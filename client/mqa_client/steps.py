@@ -1,0 +1,167 @@
+"""A step's kernel calls. The first of each shape goes the general way, and binds the rest."""
+
+from collections.abc import Callable, Coroutine, Hashable
+from functools import wraps
+from time import monotonic
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from mqa_client.bound import Bound
+from mqa_client.calling import Call, Offer, awaitable, blocking
+from mqa_client.errors import MqaError, Unavailable
+from mqa_client.handles import Step
+from mqa_client.messages import as_float
+from mqa_client.transport.base import Flight
+from mqa_client.transport.forks import LOCK
+from mqa_client.wire import WireError
+from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.steps import layer_tensor_owners
+from mqa_client.wire.tensors import as_array
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CALLS = pb.RunStepsRequest.DESCRIPTOR.oneofs_by_name["call"].fields
+_REQUESTS = [field.message_type for field in _CALLS if field.message_type]
+_TENSORS = frozenset(name for request in _REQUESTS for name in layer_tensor_owners(request))
+_SCALARS = frozenset(
+    f.name for request in _REQUESTS for f in request.fields if f.type == f.TYPE_FLOAT
+)
+_PLAIN = frozenset({int, bool, str})
+_ROUNDS_TO_ZERO = 2.0**-150
+"""In float32."""
+
+
+def shape_of(call: Any, arguments: dict[str, Any]) -> Hashable:
+    """Equal for calls that differ only in their layer and data. None if it cannot be bound.
+
+    It converts the arguments in place, to what a bound call can write.
+    """
+    facts = [call]
+    for name, value in arguments.items():
+        kind = type(value)
+        if name in _TENSORS:
+            if kind is np.ndarray:
+                facts += name, value.dtype, value.shape
+            elif value is not None:
+                try:
+                    arguments[name] = array = as_array(name, value)
+                except WireError:
+                    return None
+                facts += name, array.dtype, array.shape
+        elif value is None:
+            facts.append(name)
+        elif name in _SCALARS:
+            if kind is not float:
+                if (value := as_float(value)) is None:
+                    return None
+                arguments[name] = value
+            # A softcap of 0 is none, which is another kernel.
+            facts += name, abs(value) > _ROUNDS_TO_ZERO or value.hex()
+        else:
+            if kind not in _PLAIN and isinstance(value, np.generic):
+                arguments[name] = value = value.item()
+                kind = type(value)
+            if name == "layer" or name == "timeout":
+                continue
+            if kind not in _PLAIN:
+                return None
+            facts += name, kind, value
+    return tuple(facts)
+
+
+def start(call: Any, step: Step, arguments: dict[str, Any]) -> tuple[Hashable, Flight | None]:
+    """Sends the call if it is bound on an idle link. The general way reports any bad argument."""
+    connection, shape = step._connection, shape_of(call, arguments)
+    layer, timeout = arguments.get("layer"), arguments.get("timeout")
+    if timeout is None:
+        timeout = connection.timeout
+    if (
+        (candidates := step._bound.get(shape)) is None
+        or connection.step is None
+        or not (type(layer) is int and 0 <= layer < step._cache.info.layers)
+        or not (timeout is None or (type(timeout) in (float, int) and timeout > 0))
+    ):
+        return shape, None
+    timeout = None if timeout is None or timeout > 1e8 else timeout
+    return shape, connection.transport.start(candidates, arguments, timeout)
+
+
+def finish(flight: Flight, transport: Any) -> Any:
+    """The result, or None if the call must go the general way."""
+    try:
+        if (result := transport.finish(flight)) is not None:
+            return result
+    except MqaError as error:
+        _raise_unless_retried(error, flight, transport)
+    _keep_deadline(flight)
+    return None
+
+
+async def _finish_async(flight: Flight, transport: Any) -> Any:
+    try:
+        if (result := await transport.finish(flight)) is not None:
+            return result
+    except MqaError as error:
+        _raise_unless_retried(error, flight, transport)
+    _keep_deadline(flight)
+    return None
+
+
+def _raise_unless_retried(error: MqaError, flight: Flight, transport: Any) -> None:
+    """The general way repeats a call that changes nothing, on a new link."""
+    if flight.bound.is_write or not transport.retries or not isinstance(error, Unavailable):
+        raise error
+
+
+def _keep_deadline(flight: Flight) -> None:
+    if flight.deadline is not None:
+        flight.arguments["timeout"] = max(flight.deadline - monotonic(), 0.0)
+
+
+def accept(step: Step, shape: Hashable, offer: Offer | None, result: T) -> T:
+    """Keeps the binding that came with a result."""
+    if offer is not None and offer.binding is not None:
+        bound = Bound(offer, result)
+        with LOCK:
+            # The link has been idle, so another thread may have given the number to a new offer.
+            if offer.link.bindings[offer.number] is offer:
+                offer.link.bindings[offer.number] = bound
+                # The newest comes first: the others were busy, perhaps with another step.
+                others = [x for x in step._bound.get(shape, ()) if x.link.bindings[x.number] is x]
+                step._bound[shape] = [bound, *others]
+    return result
+
+
+def blocking_in_step(
+    call: Callable[Concatenate[Any, P], Call[T]],
+) -> Callable[Concatenate[Any, P], T]:
+    general: Any = blocking(call)
+
+    @wraps(call)
+    def method(step: Step, /, *args: P.args, **arguments: P.kwargs) -> Any:
+        shape, flight = (None, None) if args else start(call, step, arguments)
+        if flight and (result := finish(flight, step._connection.transport)):
+            return result
+        offer = None if shape is None else Offer()
+        return accept(step, shape, offer, general(step._offering(offer), *args, **arguments))
+
+    method.kernel_call = call  # type: ignore[attr-defined]  # For `submit`.
+    return method
+
+
+def awaitable_in_step(
+    call: Callable[Concatenate[Any, P], Call[T]],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    general: Any = awaitable(call)
+
+    @wraps(call)
+    async def method(step: Step, /, *args: P.args, **arguments: P.kwargs) -> Any:
+        shape, flight = (None, None) if args else start(call, step, arguments)
+        if flight and (result := await _finish_async(flight, step._connection.transport)):
+            return result
+        offer = None if shape is None else Offer()
+        return accept(step, shape, offer, await general(step._offering(offer), *args, **arguments))
+
+    return method
