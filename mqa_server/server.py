@@ -72,9 +72,9 @@ class Server:
                 self.device, queue, resources.registry, resources.backends, record, metrics
             )
             calls = Calls(Pipeline(resources, engine, metrics), metrics)
-            streams = Streams(calls, outcomes, config.max_streams)
+            self._streams = streams = Streams(calls, outcomes, config.max_streams)
             health = Health(lambda: queue.failure)
-            on_failure = health.servicer.enter_graceful_shutdown
+            on_failure = partial(_on_device_failure, health, streams)
             running.enter_context(watchdog(queue, config.hang_seconds, on_failure))
             health.add_to(server)
             _bind_gauges(metrics, resources, queue, streams, health)
@@ -87,7 +87,7 @@ class Server:
             log.info("warming up", extra={"metrics_url": self.metrics_url})
 
             running.callback(engine.stop)
-            running.callback(self._stop_work, streams)
+            running.callback(self._stop_work)
             if config.graphs and self.device.arch != "cpu":
                 engine.start_graphs()
             lanes = Lanes(streams, resources.limits)
@@ -99,7 +99,7 @@ class Server:
 
             self.lane_port = lanes.port
             self.address = f"{name}:{_listen(server, f'{name}:{config.port}', credentials)}"
-            running.callback(self._drain, server, health, streams, config.drain_seconds)
+            running.callback(self._drain, server, health, config.drain_seconds)
             running.callback(health.set_draining)
             health.set_ready()
             log.info("serving", extra={"address": self.address, "device": self.device.name})
@@ -114,23 +114,28 @@ class Server:
         """Refuses new calls, gives those under way `drain_seconds`, and closes the ports."""
         self._running.close()
 
-    def _drain(self, server: grpc.Server, health: Health, streams: Streams, seconds: float) -> None:
+    def _drain(self, server: grpc.Server, health: Health, seconds: float) -> None:
         seconds = 0 if self.failure else seconds
         stopped = server.stop(seconds)
         health.end_streams()
-        streams.drain(seconds)
+        self._streams.drain(seconds)
         stopped.wait()
 
-    def _stop_work(self, streams: Streams) -> None:
+    def _stop_work(self) -> None:
         self._queue.stop(_LAST_CHUNK_SECONDS)
         if not self.failure:  # Python aborts if it exits while a lane's thread is inside PyTorch.
-            streams.wait_until_closed(_LAST_CHUNK_SECONDS)
+            self._streams.wait_until_closed(_LAST_CHUNK_SECONDS)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def _on_device_failure(health: Health, streams: Streams) -> None:
+    health.servicer.enter_graceful_shutdown()
+    streams.end_stuck_calls()
 
 
 def _grpc_server(config: Config, outcomes: Outcomes) -> grpc.Server:

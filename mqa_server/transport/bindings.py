@@ -60,11 +60,13 @@ class Bindings:
             is_write=call.appends,
         )
 
-    def advance(self, number: int, step: Step, caller: Caller) -> Executed | None:
+    def advance(self, number: int, step: Step | str | None, caller: Caller) -> Executed | None:
         """A step that is bad is left for the general way, which says why under the call's name."""
         with suppress(InvalidArgument, LimitExceeded, StaleHandle):
-            if (bound := self._calls.get(number)) and (
-                found := self._pipeline.advance(bound, step, caller)
+            if (
+                isinstance(step, Step)
+                and (bound := self._calls.get(number))
+                and (found := self._pipeline.advance(bound, step, caller))
             ):
                 return found
         self._calls.pop(number, None)

@@ -25,6 +25,7 @@ from mqa_server.transport.encode import fill
 from mqa_server.transport.outcomes import Origin, Outcomes
 
 _BOUND_TAG = bytes([wire.TAG])
+_REPLY_SECONDS = 0.5
 
 
 class Stream:
@@ -39,7 +40,8 @@ class Stream:
         self._calls = calls
         self._outcomes = outcomes
         self._origin = origin
-        self._count = 0
+        self.count = 0
+        """Of the calls that have begun."""
         self._is_connected = is_connected
         self._steps: dict[int, Step | str] = {}
         """A step that could not be decoded is kept as its error message."""
@@ -54,11 +56,11 @@ class Stream:
     def __enter__(self) -> None:
         """Around each call and the sending of its reply, which a drain lets finish."""
         self.is_busy = True
-        self._count += 1
+        self.count += 1
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         self.is_busy = False
-        if self.is_stopping:
+        if self.is_stopping and error is None:
             raise Stopping("the server is stopping")
 
     @property
@@ -112,9 +114,7 @@ class Stream:
     def _advance(self, request: pb.RunStepsRequest, step: Step | str | None) -> bytes:
         self._calls.latest, response = self.workspace, pb.RunStepsResponse()
         caller = Caller(Stopwatch(), self._presence_check(request.timeout))
-        if isinstance(step, Step) and (
-            found := self._bindings.advance(request.advance, step, caller)
-        ):
+        if found := self._bindings.advance(request.advance, step, caller):
             fill(response.advanced, found._asdict())
         else:
             response.unbound = True
@@ -155,7 +155,7 @@ class Stream:
         return request, self._lane or codec, len(data)
 
     def _call_origin(self) -> Origin:
-        return self._origin._replace(request_id=f"{self._origin.request_id}/{self._count}")
+        return self._origin._replace(request_id=f"{self._origin.request_id}/{self.count}")
 
     def _step(self, request: pb.RunStepsRequest) -> Step | str | None:
         if not request.HasField("step"):
@@ -244,6 +244,18 @@ class Streams:
             self.wait_until_closed(seconds)
             for hang_up in self._hang_ups.values():
                 hang_up()
+
+    def end_stuck_calls(self) -> None:
+        """Once the device has failed, a call that is still on it may never return.
+
+        The others need a moment to tell their clients why they failed.
+        """
+        with self._changed:
+            calls = {stream: stream.count for stream in self._hang_ups if stream.is_busy}
+            self._changed.wait_for(lambda: calls.keys().isdisjoint(self._hang_ups), _REPLY_SECONDS)
+            for stream, hang_up in self._hang_ups.items():
+                if stream.is_busy and calls.get(stream) == stream.count:
+                    hang_up()
 
     def wait_until_closed(self, seconds: float) -> None:
         with self._changed:

@@ -113,7 +113,7 @@ class _Lane(Link):
             elif not is_readable and words is not None and not words[wire.CLIENT_ASLEEP]:
                 words[wire.CLIENT_ASLEEP] = 1
                 poll(0)
-            else:
+            elif words is None or words[wire.DONE] != self._sequence:  # A drain closes it after.
                 self._limit(deadline)
                 if size := frame_size(self._socket):  # An empty frame only wakes us.
                     return self._frame(size, is_bound)
