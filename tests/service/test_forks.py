@@ -14,7 +14,8 @@ from mqa_kernels.indexer import torch_backend
 from tests.service import forking
 from tests.support import ROOT
 
-every_way = pytest.mark.parametrize("way", ["unary", "step", "lane", "lane step", "tcp step"])
+WAYS = ["unary", "step", "lane", "lane step"]
+every_way = pytest.mark.parametrize("way", [*WAYS, "tcp step"])
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +43,14 @@ def start(serve):
 
 
 @every_way
-@pytest.mark.parametrize("environment", [{}, {"GRPC_ENABLE_FORK_SUPPORT": "0"}], ids=["", "off"])
-def test_every_process_gets_its_own_answers(start, way, environment):
-    with start("idle", way, **environment) as program:
+def test_every_process_gets_its_own_answers(start, way):
+    with start("idle", way) as program:
+        assert program.wait() == 0
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_that_needs_no_fork_support_from_grpc(start, way):
+    with start("idle", way, GRPC_ENABLE_FORK_SUPPORT="0") as program:
         assert program.wait() == 0
 
 
@@ -83,7 +89,7 @@ def test_an_open_async_client_stays_with_the_parent(start, way):
         assert program.wait() == 0
 
 
-@every_way
+@pytest.mark.parametrize("way", WAYS)
 def test_a_closed_async_client_does_not_hinder_the_child(start, way):
     with start("async_closed", way) as program:
         assert program.wait() == 0

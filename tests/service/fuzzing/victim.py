@@ -1,18 +1,16 @@
 """A real server whose every answer is checked against what the contract promises of any input."""
 
-import queue
-import socket
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import grpc
 import torch
 
-from mqa_client.transport.lanes import enter_lane
 from mqa_client.wire import SERVICE
+from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.codecs import SharedMemoryCodec, TensorCodec, decode
-from mqa_client.wire.steps import frame, frame_size, receive
+from mqa_client.wire.codecs import TensorCodec, decode
+from tests.service.fuzzing.links import PATIENCE, raw_link
 from tests.service.fuzzing.seeds import BLOCKS, LAYERS, SPECS, seed_requests
 
 REFUSALS = {
@@ -23,10 +21,11 @@ REFUSALS = {
     "FAILED_PRECONDITION",
     "CANCELLED",  # A fence's id was abandoned.
     "DEADLINE_EXCEEDED",  # A stream's message had a timeout.
+    "UNBOUND",
 }
 READERS = {"GetServerInfo", "GetCache", "ListCaches", "WarmCache", "ExportBlocks", "OpenLane"}
 STATUSES = {code.value[0]: code.name for code in grpc.StatusCode}
-PATIENCE = 60
+_COMPARED_BYTES = 1 << 16
 
 
 class Outcome(NamedTuple):
@@ -73,36 +72,23 @@ class Victim:
         return outcome
 
     @contextmanager
-    def stream(self):
-        """Yields a function from a request's bytes to its outcome."""
-        requests = queue.SimpleQueue()
-        run_steps = self._channel.stream_stream(f"/{SERVICE}/RunSteps")
-        replies = run_steps(iter(requests.get, None), timeout=PATIENCE)
+    def link(self, path):
+        with raw_link(self._channel, path) as link:
+            yield link
+        assert path != "stream" or not list(link.replies)
 
-        def send(data):
-            requests.put(data)
-            return self._step_outcome(*decode(pb.RunStepsResponse, next(replies)))
+    def send(self, link, data):
+        return self.outcome_of(link.exchange(data), link)
 
-        try:
-            yield send
-        finally:
-            requests.put(None)
-        assert not list(replies)
+    def outcome_of(self, data, link):
+        response, codec = decode(pb.RunStepsResponse, data)
+        return self._step_outcome(response, link.codec or codec)
 
-    @contextmanager
-    def lane(self):
-        """Yields such a function, and the lane's codec."""
-        offer = pb.OpenLaneResponse.FromString(self._method("OpenLane")(b""))
-        with socket.socket(socket.AF_UNIX) as peer:
-            codec = SharedMemoryCodec(memoryview(enter_lane(peer, offer)))
-            peer.settimeout(PATIENCE)
-
-            def send(data):
-                peer.sendall(frame(data))
-                response = pb.RunStepsResponse.FromString(receive(peer, frame_size(peer)))
-                return self._step_outcome(response, codec)
-
-            yield send, codec
+    def call_bound(self, link):
+        if (response := link.call_bound()) is not None:
+            return self._step_outcome(response, None)
+        results = bytes(link.memory[wire.RESULTS_AT : wire.RESULTS_AT + _COMPARED_BYTES])
+        return self._judged(Outcome("OK", results={"all": results}))
 
     def _method(self, name):
         return self._channel.unary_unary(f"/{SERVICE}/{name}")
@@ -110,7 +96,12 @@ class Victim:
     def _step_outcome(self, response, codec):
         if response.HasField("failure"):
             return self._judged(Outcome(STATUSES[response.failure.code], response.failure.message))
-        return self._judged(_success(getattr(response, response.WhichOneof("outcome")), codec))
+        kind = response.WhichOneof("outcome")
+        if kind == "unbound":
+            return self._judged(Outcome("UNBOUND", "send it as a message"))
+        if kind == "bound_reply":
+            return self._judged(Outcome("OK"))
+        return self._judged(_success(getattr(response, kind), codec))
 
     def _contents(self):
         return {cache.handle.name: cache.pool.numpy().tobytes() for cache in self._registry.all()}
