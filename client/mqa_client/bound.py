@@ -3,7 +3,9 @@
 This runs for every layer, where each Python call counts.
 """
 
+import copy
 import struct
+from collections.abc import Hashable
 from time import perf_counter
 from typing import Any
 
@@ -21,6 +23,10 @@ _read_reply = wire.REPLY.unpack_from
 
 class Bound:
     """A call that the server has checked and planned, for one step and on one link."""
+
+    shape: Hashable
+    connection: Any
+    """Its step's."""
 
     def __init__(self, offer: Offer, result: Any) -> None:
         assert offer.binding is not None
@@ -41,6 +47,17 @@ class Bound:
             for place in binding.results
             for x in [self._fields.pop(place.name)]
         ]
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it still has its number."""
+        return self.link.bindings[self.number] is self
+
+    def advanced(self, split_kv: int) -> "Bound":
+        """Its like for a later step. As another object, the earlier step can never send it."""
+        later = copy.copy(self)
+        later._fields = self._fields | {"split_kv": split_kv}
+        return later
 
     def write(self, arguments: dict[str, Any], fence: int, timeout: float | None) -> None:
         for name, view in self._inputs:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from mqa_client.calling import Offer, in_halves
 from mqa_client.errors import MqaError
 from mqa_client.handles import Step
-from mqa_client.steps import accept, finish, start
+from mqa_client.steps import accept, checked_shape, finish, take_over
 
 T = TypeVar("T")
 
@@ -108,8 +108,9 @@ def _submitting(call: Any) -> Callable[..., Pending[Any]]:
 def _submitted(call: Any, step: Step, arguments: dict[str, Any]) -> Generator[None, None, Any]:
     # The step may end before the call is collected.
     transport, batch = step._connection.transport, step._connection.step
-    shape, flight = start(call, step, arguments)
-    if flight is not None:
+    shape = checked_shape(call, step, arguments)
+    flight = transport.start(step._bound.get(shape, ()), arguments)
+    if flight := flight or take_over(step, shape, arguments):
         try:
             yield
         except GeneratorExit:

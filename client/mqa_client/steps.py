@@ -1,7 +1,8 @@
-"""A step's kernel calls. The first of each shape goes the general way, and binds the rest."""
+"""A step's kernel calls. The first of each shape goes the general way, and binds later ones."""
 
 from collections.abc import Callable, Coroutine, Hashable
 from functools import wraps
+from math import inf
 from time import monotonic
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -71,21 +72,65 @@ def shape_of(call: Any, arguments: dict[str, Any]) -> Hashable:
     return tuple(facts)
 
 
-def start(call: Any, step: Step, arguments: dict[str, Any]) -> tuple[Hashable, Flight | None]:
-    """Sends the call if it is bound on an idle link. The general way reports any bad argument."""
+def checked_shape(call: Any, step: Step, arguments: dict[str, Any]) -> Hashable:
+    """The call's shape, with its `timeout` filled in. The general way reports any bad argument."""
     connection, shape = step._connection, shape_of(call, arguments)
     layer, timeout = arguments.get("layer"), arguments.get("timeout")
     if timeout is None:
         timeout = connection.timeout
     if (
-        (candidates := step._bound.get(shape)) is None
-        or connection.step is None
+        connection.step is None
         or not (type(layer) is int and 0 <= layer < step._cache.info.layers)
         or not (timeout is None or (type(timeout) in (float, int) and timeout > 0))
     ):
-        return shape, None
-    timeout = None if timeout is None or timeout > 1e8 else timeout
-    return shape, connection.transport.start(candidates, arguments, timeout)
+        return None
+    arguments["timeout"] = inf if timeout is None or timeout > 1e8 else timeout
+    return shape
+
+
+def _limit(arguments: dict[str, Any]) -> float | None:
+    return None if arguments["timeout"] == inf else arguments["timeout"]
+
+
+def _of_ended_steps(step: Step, shape: Hashable) -> list[Bound]:
+    return [x for x in step._cache._bound if x.connection.step is None and x.shape == shape]
+
+
+def take_over(step: Step, shape: Hashable, arguments: dict[str, Any]) -> Flight | None:
+    """Starts the call with the binding of a step that has ended, which needs only a new plan."""
+    connection, started = step._connection, monotonic()
+    if not (earlier := _of_ended_steps(step, shape)) or (batch := connection.step) is None:
+        return None
+    bound = connection.transport.advance(earlier, batch, _limit(arguments))
+    return _resume(step, shape, arguments, bound, started)
+
+
+async def _take_over_async(step: Step, shape: Hashable, arguments: dict[str, Any]) -> Flight | None:
+    connection, started = step._connection, monotonic()
+    if not (earlier := _of_ended_steps(step, shape)) or (batch := connection.step) is None:
+        return None
+    bound = await connection.transport.advance(earlier, batch, _limit(arguments))
+    return _resume(step, shape, arguments, bound, started)
+
+
+def _resume(
+    step: Step, shape: Hashable, arguments: dict[str, Any], bound: Bound | None, started: float
+) -> Flight | None:
+    arguments["timeout"] = max(arguments["timeout"] - (monotonic() - started), 0.0)
+    if bound is not None:
+        with LOCK:
+            _keep(step, shape, bound)
+    if bound is None or not arguments["timeout"]:
+        return None
+    flight: Flight | None = step._connection.transport.start([bound], arguments)
+    return flight
+
+
+def _keep(step: Step, shape: Hashable, bound: Bound) -> None:
+    bound.shape, bound.connection = shape, step._connection
+    # The newest comes first: the others were busy, perhaps with another step.
+    step._bound[shape] = [bound, *(x for x in step._bound.get(shape, ()) if x.is_held)]
+    step._cache._bound = [*(x for x in step._cache._bound if x.is_held), bound]
 
 
 def finish(flight: Flight, transport: Any) -> Any:
@@ -128,9 +173,7 @@ def accept(step: Step, shape: Hashable, offer: Offer | None, result: T) -> T:
             # The link has been idle, so another thread may have given the number to a new offer.
             if offer.link.bindings[offer.number] is offer:
                 offer.link.bindings[offer.number] = bound
-                # The newest comes first: the others were busy, perhaps with another step.
-                others = [x for x in step._bound.get(shape, ()) if x.link.bindings[x.number] is x]
-                step._bound[shape] = [bound, *others]
+                _keep(step, shape, bound)
     return result
 
 
@@ -141,8 +184,11 @@ def blocking_in_step(
 
     @wraps(call)
     def method(step: Step, /, *args: P.args, **arguments: P.kwargs) -> Any:
-        shape, flight = (None, None) if args else start(call, step, arguments)
-        if flight and (result := finish(flight, step._connection.transport)):
+        shape = None if args else checked_shape(call, step, arguments)
+        transport = step._connection.transport
+        flight = transport.start(step._bound.get(shape, ()), arguments)
+        flight = flight or take_over(step, shape, arguments)
+        if flight and (result := finish(flight, transport)):
             return result
         offer = None if shape is None else Offer()
         return accept(step, shape, offer, general(step._offering(offer), *args, **arguments))
@@ -158,8 +204,11 @@ def awaitable_in_step(
 
     @wraps(call)
     async def method(step: Step, /, *args: P.args, **arguments: P.kwargs) -> Any:
-        shape, flight = (None, None) if args else start(call, step, arguments)
-        if flight and (result := await _finish_async(flight, step._connection.transport)):
+        shape = None if args else checked_shape(call, step, arguments)
+        transport = step._connection.transport
+        flight = transport.start(step._bound.get(shape, ()), arguments)
+        flight = flight or await _take_over_async(step, shape, arguments)
+        if flight and (result := await _finish_async(flight, transport)):
             return result
         offer = None if shape is None else Offer()
         return accept(step, shape, offer, await general(step._offering(offer), *args, **arguments))

@@ -46,7 +46,8 @@ def test_bound_calls_give_what_unary_ones_do(server, client, linked, messages, o
                 )
     for actual, expected in pairs:  # Later calls have left earlier results alone.
         assert_same(actual, expected)
-    assert messages[name] == len(pairs) + len(pairs) // LAYERS
+    # The width of `logits` grows at each step. The others are bound again only in a new bucket.
+    assert messages[name] - len(pairs) <= (5 if operation == "logits" else 2)
     wait_until(
         lambda: (
             metric(server, "mqa_requests_total", operation=name, status="OK")
@@ -68,7 +69,7 @@ def test_an_async_client_binds_too(server, client, lane, messages):
                         assert_same(await step.select(**call), unary.select(**call, **batch))
 
     asyncio.run(run())
-    assert messages["Select"] == 5 * LAYERS + 5
+    assert messages["Select"] <= 5 * LAYERS + 2
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import time
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -120,6 +121,15 @@ class AsyncTransport(Transport[_Stream | _Lane]):
                 if self.is_closed:
                     raise
                 await asyncio.sleep(retries.pause_after(error))
+
+    async def advance(self, earlier: list[Any], step: pb.Step, timeout: float | None) -> Any:
+        if (bound := self._take(earlier)) is None:
+            return None
+        link = bound.link
+        with suppress(Unavailable), self._using(link), typed_errors(), link_errors():
+            async with asyncio.timeout(timeout):
+                reply = await link.exchange(link.pack_advance(bound, step, timeout))
+            return link.unpack_advance(bound, reply)
 
     async def finish(self, flight: Flight) -> Any:
         left = None if flight.deadline is None else flight.deadline - time.monotonic()

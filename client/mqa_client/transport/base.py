@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
@@ -52,10 +53,10 @@ class Flight:
 
     __slots__ = ("arguments", "bound", "deadline", "fence", "timeout")
 
-    def __init__(self, bound: Any, arguments: dict[str, Any], timeout: float | None) -> None:
+    def __init__(self, bound: Any, arguments: dict[str, Any]) -> None:
         self.bound = bound
         self.arguments = arguments
-        self.timeout = timeout
+        self.timeout = timeout = None if arguments["timeout"] == inf else arguments["timeout"]
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self.fence: int = next(bound.link.fences) if bound.is_write else 0
 
@@ -87,10 +88,26 @@ class Transport(Generic[L]):
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         raise NotImplementedError
 
-    def start(
-        self, candidates: Iterable[Any], arguments: dict[str, Any], timeout: float | None
-    ) -> Flight | None:
+    def start(self, candidates: Iterable[Any], arguments: dict[str, Any]) -> Flight | None:
         """Sends a bound call, if one of the candidates' links is idle. `finish` must follow."""
+        if (bound := self._take(candidates)) is None:
+            return None
+        link = bound.link
+        flight = Flight(bound, arguments)
+        try:
+            bound.write(arguments, flight.fence, flight.timeout)
+            if not link.is_open():  # Nothing has been sent, so even a write can go on a new link.
+                link.close()
+                return None
+            link.send_bound(bound.end, flight.timeout)
+        except BaseException as error:
+            self.abandon(flight)
+            with link_errors():
+                raise error
+        return flight
+
+    def _take(self, candidates: Iterable[Any]) -> Any:
+        """The first bound call whose link is idle, which it then no longer is."""
         with LOCK:
             for bound in candidates:
                 link = bound.link
@@ -101,21 +118,8 @@ class Transport(Generic[L]):
                     and not (bound.is_write and self._abandoned)
                 ):
                     self._idle.remove(link)
-                    break
-            else:
-                return None
-        flight = Flight(bound, arguments, timeout)
-        try:
-            bound.write(arguments, flight.fence, timeout)
-            if not link.is_open():  # Nothing has been sent, so even a write can go on a new link.
-                link.close()
-                return None
-            link.send_bound(bound.end, timeout)
-        except BaseException as error:
-            self.abandon(flight)
-            with link_errors():
-                raise error
-        return flight
+                    return bound
+        return None
 
     def _land(self, flight: Flight, reply: Any) -> Any:
         """The result, or None if the call must go the general way. No reply means shared memory."""

@@ -201,6 +201,15 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             with LOCK:
                 self._calls_in_flight -= 1
 
+    def advance(self, earlier: list[Any], step: pb.Step, timeout: float | None) -> Any:
+        """Moves one of these bound calls to `step`. None if the call must go the general way."""
+        if (bound := self._take(earlier)) is None:
+            return None
+        link, deadline = bound.link, None if timeout is None else time.monotonic() + timeout
+        with suppress(Unavailable), self._using(link), typed_errors(), link_errors():
+            link.send(link.pack_advance(bound, step, timeout), deadline)
+            return link.unpack_advance(bound, link.receive(deadline))
+
     def finish(self, flight: Flight) -> Any:
         try:
             reply = flight.bound.link.receive(flight.deadline, True)

@@ -72,12 +72,7 @@ class Link:
         request = getattr(message, _CALL_FIELDS[rpc.request.DESCRIPTOR])
         request.CopyFrom(rpc.request)
         if step is not None:
-            index = next((i for i, known in enumerate(self._steps) if known is step), None)
-            if index is None:
-                index, self._opened = self._opened % STEPS_PER_STREAM, self._opened + 1
-                self._steps[index] = step
-                message.open.CopyFrom(step)
-            message.step = index
+            self._name(step, message)
         self._offer = offer = rpc.offer
         if offer is not None:
             offer.link, offer.number = self, self._offered % wire.BINDINGS_PER_LINK
@@ -85,6 +80,30 @@ class Link:
             with LOCK:
                 self.bindings[offer.number] = offer
         return encode(message, request, rpc, self._memory or AttachmentCodec())
+
+    def _name(self, step: pb.Step, message: pb.RunStepsRequest) -> None:
+        """Also opens the step, unless this link has carried it."""
+        index = next((i for i, known in enumerate(self._steps) if known is step), None)
+        if index is None:
+            index, self._opened = self._opened % STEPS_PER_STREAM, self._opened + 1
+            self._steps[index] = step
+            message.open.CopyFrom(step)
+        message.step = index
+
+    def pack_advance(self, bound: Any, step: pb.Step, timeout: float | None) -> bytes:
+        self.bindings[bound.number] = None
+        message = pb.RunStepsRequest(advance=bound.number, timeout=timeout)
+        self._name(step, message)
+        return bytes(message.SerializeToString())
+
+    def unpack_advance(self, bound: Any, data: bytes) -> Any:
+        """The call for the new step, or None. The general way will meet any error again."""
+        response = pb.RunStepsResponse.FromString(data)
+        if response.HasField("advanced"):
+            self.bindings[bound.number] = bound.advanced(response.advanced.split_kv)
+        elif response.HasField("failure"):
+            self._steps = [None] * STEPS_PER_STREAM
+        return self.bindings[bound.number]
 
     def unpack(self, data: bytes) -> Any:
         response, codec = decode(pb.RunStepsResponse, data)
