@@ -187,34 +187,37 @@ def test_a_client_that_scribbles_on_its_lane_harms_no_other(start, device):
     scene.wait_for_links(3)
 
 
-@every_path
-def test_a_client_that_stalls_or_dies_in_mid_call_holds_up_no_one(start, path):
+def test_a_client_that_stalls_or_dies_in_mid_call_holds_up_no_one(start):
     scene = start()
-    other = scene.bound(path)
-    command = [sys.executable, ROOT / "tests/service/writer.py", scene.server.address, path]
+    others = [scene.bound(path) for path in PATHS]
+    command = [sys.executable, ROOT / "tests/service/writer.py", scene.server.address]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     writer = subprocess.Popen(command, env={"PYTHONPATH": str(ROOT / "client")}, **pipes)
     scene.stack.enter_context(writer)
     scene.stack.callback(writer.kill)
     writer.stdin.write("4\n4\n")
-    assert [writer.stdout.readline() for _ in range(2)] == ["4.0\n"] * 2
+    assert [writer.stdout.readline() for _ in range(2)] == ["4 4 4\n"] * 2
+
+    def queue_writes(number):
+        print(number, file=writer.stdin)
+        wait_until(lambda: metric(scene.server, "mqa_queue_depth") == 3)
 
     with on_the_device(scene, scene.logits):
-        scene.queued(writer.stdin.write, "8\n")
+        queue_writes(8)
         writer.send_signal(signal.SIGSTOP)
     assert scene.logits() == [1, 2, 8]
-    assert other(2) == [1, 2, 2]
+    assert [other(2) for other in others] == [[1, 2, 2]] * 3
     writer.send_signal(signal.SIGCONT)
-    assert writer.stdout.readline() == "8.0\n"
+    assert writer.stdout.readline() == "8 8 8\n"
 
     with on_the_device(scene, scene.logits):
-        scene.queued(writer.stdin.write, "16\n")
-        (stream,) = (x for x in scene.server._streams._hang_ups if x.is_busy)
+        queue_writes(16)
         writer.kill()
-        wait_until(lambda: not stream._is_connected())
-    scene.wait_for_links(1)
+        streams = [*scene.server._streams._hang_ups]
+        wait_until(lambda: sum(not stream._is_connected() for stream in streams) == 3)
+    scene.wait_for_links(3)
     assert scene.logits() == [1, 2, 2]
-    assert metric(scene.server, "mqa_requests_total", status="CANCELLED") == 1
+    assert metric(scene.server, "mqa_requests_total", status="CANCELLED") == 3
 
 
 def test_half_a_frame_and_an_unread_reply_hold_only_their_own_lanes(start):

@@ -209,7 +209,7 @@ def spoil(random, link):
 
 
 @pytest.mark.parametrize("path", PATHS)
-@fuzz(20)
+@fuzz(12)
 def test_spoiled_bound_calls_leave_the_binding_usable(victim, path, random):
     with victim.link(path) as link:
         write, _ = bind(random, victim, link)

@@ -1,14 +1,23 @@
-"""`python writer.py ADDRESS LANE` binds a write, and makes it again for each number on stdin."""
+"""`python writer.py ADDRESS` writes each number on stdin, by a bound call on every path at once."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
 from mqa_client import Client
 
-address, lane = sys.argv[1], {"stream": False, "lane": True, "tcp": "tcp"}[sys.argv[2]]
-layer = {"layer": 0, "q": np.eye(1, 128)[None], "weights": np.ones((1, 1))}
-cache = Client(address, lane=lane, retries=0).index_cache("index")
-with cache.step(block_tables=[[0, 1]], context_lens=[3], slots=[2]) as step:
+BATCH = {"block_tables": [[0, 1]], "context_lens": [3], "slots": [2]}
+LAYER = {"layer": 0, "q": np.eye(1, 128)[None], "weights": np.ones((1, 1))}
+
+
+def write(number, step):
+    return int(step.logits(**LAYER, keys=np.eye(1, 128) * number).logits[0, 2])
+
+
+clients = [Client(sys.argv[1], lane=lane, retries=0) for lane in (False, True, "tcp")]
+steps = [client.index_cache("index").step(**BATCH) for client in clients]
+with ThreadPoolExecutor(len(steps)) as pool:
     for line in sys.stdin:
-        print(step.logits(**layer, keys=np.eye(1, 128) * int(line)).logits[0, 2], flush=True)
+        print(*pool.map(partial(write, int(line)), steps), flush=True)
