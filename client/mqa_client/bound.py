@@ -14,7 +14,7 @@ import numpy as np
 from mqa_client.calling import Offer
 from mqa_client.results import Timings
 from mqa_client.wire import bound as wire
-from mqa_client.wire.tensors import Array
+from mqa_client.wire.tensors import Array, numpy_dtype
 
 _new = object.__new__
 """A frozen dataclass's own constructor takes several times as long."""
@@ -42,11 +42,11 @@ class Bound:
             (place.name, np.ndarray(*offer.types[place.name], self.memory, place.offset))
             for place in binding.tensors
         ]
-        self._results: list[tuple[str, Array]] = [
-            (place.name, np.ndarray(x.shape, x.dtype, self.memory, place.offset, place.strides[:]))
-            for place in binding.results
-            for x in [self._fields.pop(place.name)]
-        ]
+        self._results: list[tuple[str, Array]] = []
+        for place in binding.results:
+            like = self._fields.pop(place.name)
+            where = self.memory, place.offset, place.strides[:]
+            self._results.append((place.name, np.ndarray(like.shape, numpy_dtype(like), *where)))
 
     @property
     def is_held(self) -> bool:

@@ -16,6 +16,7 @@ import grpc
 from google.protobuf.message import Message
 
 from mqa_client.errors import InvalidArgument, from_rpc_error
+from mqa_client.outputs import Tensors
 from mqa_client.wire import WireError
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import Array
@@ -47,6 +48,9 @@ class Rpc(NamedTuple):
 class Connection(Protocol):
     @property
     def timeout(self) -> float | None: ...
+
+    @property
+    def tensors(self) -> Tensors: ...
 
     def send(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         """Returns the reply, or in an asyncio client something to await for it."""

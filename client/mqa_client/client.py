@@ -1,7 +1,8 @@
 """The blocking client and the asyncio one, which have the same methods."""
 
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from mqa_client import families
 from mqa_client.access import Access, Tls
@@ -17,6 +18,7 @@ from mqa_client.calling import (
 )
 from mqa_client.calls import server
 from mqa_client.errors import InvalidArgument
+from mqa_client.outputs import Tensors
 from mqa_client.results import CacheInfo
 from mqa_client.transport.asynchronous import AsyncTransport
 from mqa_client.transport.blocking import BlockingTransport
@@ -29,6 +31,15 @@ def list_caches(self: Connected, *, timeout: float | None = None) -> Call[list[C
     return [f.info(cache) for cache in caches for f in families.FAMILIES if f.includes(cache)]
 
 
+def _check_tensors(tensors: object) -> None:
+    if not isinstance(tensors, str) or tensors not in get_args(Tensors):
+        raise InvalidArgument(f"tensors is {tensors!r}; it must be 'numpy' or 'torch'")
+    try:
+        import_module(tensors)
+    except ImportError as error:
+        raise InvalidArgument(f"tensors is {tensors!r}, which cannot be imported") from error
+
+
 class _BaseClient:
     _transport_class: Any
 
@@ -38,6 +49,7 @@ class _BaseClient:
         *,
         timeout: float | None = DEFAULT_TIMEOUT,
         lane: bool | Literal["tcp"] = False,
+        tensors: Tensors = "numpy",
         retries: int = 3,
         token: str | None = None,
         token_file: Path | str | None = None,
@@ -49,15 +61,17 @@ class _BaseClient:
             timeout: the seconds that a call may take by default, retries included.
             lane: True sends kernel calls through shared memory, to a server on this node. "tcp"
                 sends them over a TCP connection, to any node. The server must offer that lane.
+            tensors: "torch" gives the results of kernel calls as tensors on the queries' device.
             retries: how often to repeat a call that changes nothing, if it gets `Unavailable`.
             token: a bearer token. Without `tls` it travels in the clear.
             token_file: holds the token on its first line, and may be replaced while in use.
         """
         if type(retries) is not int or retries < 0:
             raise InvalidArgument(f"retries is {retries!r}; it must be an integer, 0 or more")
+        _check_tensors(tensors)
         with typed_errors():
             access = Access(token, token_file, tls)
-        self._transport = self._transport_class(address, timeout, lane, retries, access)
+        self._transport = self._transport_class(address, timeout, lane, retries, access, tensors)
         self._connection: Connection = self._transport
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 from mqa_client.calling import Call, Connected, Connection, Offer, Rpc, typed_errors
 from mqa_client.errors import InvalidArgument, MqaError
 from mqa_client.messages import build, padded_tables, parse
+from mqa_client.outputs import Tensors
 from mqa_client.results import CacheInfo, CacheSpec
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import TensorLike, as_array, fill_tensor
@@ -152,6 +153,7 @@ class _StepConnection:
     ) -> None:
         self.transport = transport
         self.timeout: float | None = transport.timeout
+        self.tensors: Tensors = transport.tensors
         self.step = step
         self._offer = offer
         self._send = send or transport.send

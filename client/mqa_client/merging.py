@@ -8,9 +8,10 @@ import numpy as np
 
 from mqa_client.calling import typed_errors
 from mqa_client.errors import InvalidArgument
+from mqa_client.outputs import on_device
 from mqa_client.results import AttendResult, SelectResult
 from mqa_client.splitting import ContextSplit
-from mqa_client.wire.tensors import Array, TensorLike, as_array
+from mqa_client.wire.tensors import Array, TensorLike, as_array, is_torch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +45,10 @@ def merge_top_k(results: Iterable[SelectResult | MergedTopK], split: ContextSpli
     best = np.argpartition(_sort_keys(scores, positions), -k)[:, -k:]
     indices = np.take_along_axis(positions, best, axis=1).astype(np.int32)
     ascending = indices.view(np.uint32).argsort()  # Unsigned, so that -1 comes last.
+    scores = np.take_along_axis(scores, np.take_along_axis(best, ascending, axis=1), axis=1)
     return MergedTopK(
-        indices=np.take_along_axis(indices, ascending, axis=1),
-        scores=np.take_along_axis(scores, np.take_along_axis(best, ascending, axis=1), axis=1),
+        indices=_like(parts[0].indices, np.take_along_axis(indices, ascending, axis=1)),
+        scores=_like(parts[0].scores, scores),
         nan_count=sum(part.nan_count for part in parts),
     )
 
@@ -77,7 +79,15 @@ def merge_attention(
         shares = (weights / np.where(total == 0, 1, total)).astype(np.float32)
         output = np.einsum("prh,prhd->rhd", shares[: len(parts)], np.array(outputs, np.float32))
         lse = peak + np.log(total)
-    return MergedAttention(output=output.astype(outputs[0].dtype), lse=lse.astype(np.float32))
+    return MergedAttention(
+        output=_like(parts[0].output, output.astype(outputs[0].dtype)),
+        lse=_like(parts[0].lse, lse.astype(np.float32)),
+    )
+
+
+def _like(given: TensorLike, merged: Array) -> Any:
+    """A torch tensor on the same device, if the first part has one."""
+    return on_device(merged, given.device if is_torch(given) else None)
 
 
 def _sort_keys(scores: Array, positions: Array) -> Array:
@@ -110,7 +120,8 @@ def _checked_parts(results: Iterable[object], split: ContextSplit, *kinds: type)
 
 def _field_of_each(parts: Sequence[object], field: str) -> list[Array]:
     """A field of every part, all of one dtype and shape."""
-    arrays = [getattr(part, field) for part in parts]
+    found = [getattr(part, field) for part in parts]
+    arrays: list[Any] = [as_array(field, x) if is_torch(x) else x for x in found]
     first = arrays[0]
     for n, array in enumerate(arrays):
         if array is None:

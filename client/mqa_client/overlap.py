@@ -122,5 +122,5 @@ def _submitted(call: Any, step: Step, arguments: dict[str, Any]) -> Generator[No
             return result
     offer = None if shape is None else Offer()
     source = step._offering(offer, transport.submit, batch)
-    rpcs = call(source, **arguments)
-    return accept(step, shape, offer, (yield from in_halves(rpcs, source._connection)))
+    result = yield from in_halves(call(source, **arguments), source._connection)
+    return accept(step, shape, offer, arguments, result)

@@ -1,4 +1,4 @@
-"""What calls return. Tensors are NumPy arrays, with `ml_dtypes` for bfloat16."""
+"""What calls return. Tensors are NumPy arrays, unless `tensors="torch"` or `out` says otherwise."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias

@@ -10,15 +10,17 @@ import numpy as np
 
 from mqa_client.bound import Bound
 from mqa_client.calling import Call, Offer, awaitable, blocking
+from mqa_client.converting import ConvertingBound
 from mqa_client.errors import MqaError, Unavailable
 from mqa_client.handles import Step
 from mqa_client.messages import as_float
+from mqa_client.outputs import facts_of_out
 from mqa_client.transport.base import Flight
 from mqa_client.transport.forks import LOCK
 from mqa_client.wire import WireError
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import layer_tensor_owners
-from mqa_client.wire.tensors import as_array
+from mqa_client.wire.tensors import as_array, is_torch
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,6 +47,8 @@ def shape_of(call: Any, arguments: dict[str, Any]) -> Hashable:
         if name in _TENSORS:
             if kind is np.ndarray:
                 facts += name, value.dtype, value.shape
+            elif is_torch(value):
+                facts += name, value.dtype, value.shape, value.device
             elif value is not None:
                 try:
                     arguments[name] = array = as_array(name, value)
@@ -61,9 +65,13 @@ def shape_of(call: Any, arguments: dict[str, Any]) -> Hashable:
             # A softcap of 0 is none, which is another kernel.
             facts += name, abs(value) > _ROUNDS_TO_ZERO or value.hex()
         else:
-            if kind not in _PLAIN and isinstance(value, np.generic):
-                arguments[name] = value = value.item()
-                kind = type(value)
+            if kind not in _PLAIN:
+                if name == "out":
+                    facts += name, facts_of_out(value)
+                    continue
+                if isinstance(value, np.generic):
+                    arguments[name] = value = value.item()
+                    kind = type(value)
             if name == "layer" or name == "timeout":
                 continue
             if kind not in _PLAIN:
@@ -165,10 +173,17 @@ def _keep_deadline(flight: Flight) -> None:
         flight.arguments["timeout"] = max(flight.deadline - monotonic(), 0.0)
 
 
-def accept(step: Step, shape: Hashable, offer: Offer | None, result: T) -> T:
+def accept(
+    step: Step, shape: Hashable, offer: Offer | None, arguments: dict[str, Any], result: T
+) -> T:
     """Keeps the binding that came with a result."""
     if offer is not None and offer.binding is not None:
-        bound = Bound(offer, result)
+        is_plain = (
+            step._connection.tensors == "numpy"
+            and arguments.get("out") is None
+            and all(type(arguments[name]) is np.ndarray for name in offer.types)
+        )
+        bound = Bound(offer, result) if is_plain else ConvertingBound(offer, result, arguments)
         with LOCK:
             # The link has been idle, so another thread may have given the number to a new offer.
             if offer.link.bindings[offer.number] is offer:
@@ -191,7 +206,8 @@ def blocking_in_step(
         if flight and (result := finish(flight, transport)):
             return result
         offer = None if shape is None else Offer()
-        return accept(step, shape, offer, general(step._offering(offer), *args, **arguments))
+        result = general(step._offering(offer), *args, **arguments)
+        return accept(step, shape, offer, arguments, result)
 
     method.kernel_call = call  # type: ignore[attr-defined]  # For `submit`.
     return method
@@ -211,6 +227,7 @@ def awaitable_in_step(
         if flight and (result := await _finish_async(flight, transport)):
             return result
         offer = None if shape is None else Offer()
-        return accept(step, shape, offer, await general(step._offering(offer), *args, **arguments))
+        result = await general(step._offering(offer), *args, **arguments)
+        return accept(step, shape, offer, arguments, result)
 
     return method

@@ -1,12 +1,19 @@
 """Attention's calls."""
 
+import ml_dtypes
+
 from mqa_client.calling import Call, Rpc
 from mqa_client.calls.kernel import call_kernel
 from mqa_client.handles import Resident, Source
 from mqa_client.messages import build, enum_name, parse
+from mqa_client.outputs import MainResult
 from mqa_client.results import AttendResult, AttentionKernel, Backend, Schedule, Timings
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import TensorLike
+
+_OUTPUT = MainResult(
+    "output", lambda q: (ml_dtypes.bfloat16 if q.itemsize == 1 else q.dtype, q.shape)
+)
 
 
 def write(
@@ -60,6 +67,7 @@ def attend(
     split_kv: int | None = None,
     schedule: Schedule | None = None,
     backend: Backend | None = None,
+    out: TensorLike | None = None,
     timeout: float | None = None,
 ) -> Call[AttendResult]:
     """Causal attention of `q` `[rows, heads, head_dim]`, after writing any `keys` and `values`.
@@ -72,8 +80,9 @@ def attend(
         sinks: `[heads]`: a logit that takes weight but has no value.
         kernel: the default is the server's.
         split_kv: split each row's keys this many ways, in place of the balanced schedule.
+        out: an array or tensor to hold the output.
     """
     arguments = dict(locals())
     del arguments["self"], arguments["timeout"]
-    reply, fields = yield from call_kernel(self, pb.AttendRequest, arguments, timeout)
+    reply, fields = yield from call_kernel(self, pb.AttendRequest, _OUTPUT, arguments, timeout)
     return AttendResult(**fields, kernel=enum_name(pb.AttentionKernel, reply.kernel))

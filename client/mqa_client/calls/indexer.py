@@ -2,10 +2,13 @@
 
 from typing import Required, TypedDict, Unpack
 
+import numpy as np
+
 from mqa_client.calling import Call, Rpc
 from mqa_client.calls.kernel import call_kernel
 from mqa_client.handles import Resident, Source
 from mqa_client.messages import build, parse
+from mqa_client.outputs import MainResult
 from mqa_client.results import Backend, LogitsResult, Schedule, SelectResult, Timings
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import TensorLike
@@ -39,6 +42,8 @@ class IndexerArguments(TypedDict, total=False):
     """Split each row's keys this many ways. Refused with the balanced schedule."""
     schedule: Schedule | None
     backend: Backend | None
+    out: TensorLike | None
+    """An array or tensor to hold the logits or the indices."""
 
 
 def write(
@@ -65,10 +70,13 @@ def logits(
 ) -> Call[LogitsResult]:
     """`logits[r, j] = Σ_h weights[r, h] · relu(q[r, h] · key[j])`. See `IndexerArguments`.
 
-    The result has `width` columns: by default, up to the longest row's end.
+    The result has `width` columns: by default those of `out`, or up to the longest row's end.
     """
+    if width is None and (shape := getattr(arguments.get("out"), "shape", ())):
+        width = shape[-1]
+    main = MainResult("logits", lambda q: (np.float32, (*q.shape[:1], width)))
     _, fields = yield from call_kernel(
-        self, pb.LogitsRequest, _check_names(arguments) | {"width": width}, timeout
+        self, pb.LogitsRequest, main, _check_names(arguments) | {"width": width}, timeout
     )
     return LogitsResult(**fields)
 
@@ -84,8 +92,9 @@ def select(
 ) -> Call[SelectResult]:
     """The exact top `k` of each row's logits, ties to the lower index. See `IndexerArguments`."""
     options = {"k": k, "return_scores": return_scores, "return_slots": return_slots}
+    main = MainResult("indices", lambda q: (np.int32, (*q.shape[:1], k)))
     reply, fields = yield from call_kernel(
-        self, pb.SelectRequest, _check_names(arguments) | options, timeout
+        self, pb.SelectRequest, main, _check_names(arguments) | options, timeout
     )
     return SelectResult(**fields, nan_count=reply.nan_count)
 

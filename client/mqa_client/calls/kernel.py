@@ -8,6 +8,7 @@ from mqa_client.calling import Call, Rpc
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Source
 from mqa_client.messages import build, enum_name, padded_tables
+from mqa_client.outputs import MainResult, device_for, fill, on_device
 from mqa_client.results import Timings
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.steps import layer_tensor_owners
@@ -17,11 +18,15 @@ _BATCH = frozenset(pb.Batch.DESCRIPTOR.fields_by_name)
 
 
 def call_kernel(
-    source: Source, kind: type[Any], arguments: Mapping[str, Any], timeout: float | None
+    source: Source,
+    kind: type[Any],
+    main: MainResult,
+    arguments: Mapping[str, Any],
+    timeout: float | None,
 ) -> Call[tuple[Any, dict[str, Any]]]:
     """Returns the reply, and the fields of its result that are tensors or common to all."""
     given = {name: value for name, value in arguments.items() if value is not None}
-    layer, slots = given.pop("layer", None), given.pop("slots", None)
+    layer, slots, out = given.pop("layer", None), given.pop("slots", None), given.pop("out", None)
     tensors = {
         name: given.pop(name) for name in given.keys() & layer_tensor_owners(kind.DESCRIPTOR)
     }
@@ -38,8 +43,14 @@ def call_kernel(
     if slots is not None:
         fill_tensor(request.append.slots, as_array("slots", slots))
     arrays = {name: as_array(name, value) for name, value in tensors.items()}
+    if out is not None and "q" in arrays:
+        main.check(out, arrays["q"])
+    device = device_for(source._connection.tensors, tensors.get("q"))
     reply, results = yield Rpc(request, timeout, arrays)
 
+    for name, array in results.items():
+        is_main = out is not None and name == main.name
+        results[name] = fill(out, array) if is_main else on_device(array, device)
     ran, took = reply.execution, reply.timings
     return reply, results | {
         "backend": enum_name(pb.Backend, ran.backend),

@@ -15,6 +15,7 @@ import grpc
 from mqa_client.access import Access
 from mqa_client.calling import Rpc
 from mqa_client.errors import DeadlineExceeded, MqaError, Unavailable, from_failure
+from mqa_client.outputs import Tensors
 from mqa_client.transport.addresses import is_local
 from mqa_client.transport.forks import LOCK, TRANSPORTS, before_opening_channel
 from mqa_client.transport.lanes import lanes_for
@@ -68,9 +69,16 @@ class Transport(Generic[L]):
     """`grpc` or `grpc.aio`."""
 
     def __init__(
-        self, address: str, timeout: float | None, lane: object, retries: int, access: Access
+        self,
+        address: str,
+        timeout: float | None,
+        lane: object,
+        retries: int,
+        access: Access,
+        tensors: Tensors,
     ) -> None:
         self.timeout = timeout
+        self.tensors = tensors
         self._address = address
         self._lanes = lanes_for(lane, address, access)
         self.retries = retries

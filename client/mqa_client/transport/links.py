@@ -4,7 +4,7 @@ import itertools
 import mmap
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -38,6 +38,8 @@ class Link:
         self._steps: list[pb.Step | None] = [None] * STEPS_PER_STREAM
         self._opened = 0
         self.pid = os.getpid()
+        self.unpin: Callable[[], object] | None = None
+        """Set once `bound_memory` has been pinned for a GPU."""
 
     @cached_property
     def bound_memory(self) -> memoryview:
@@ -59,6 +61,8 @@ class Link:
                 None
             ] * wire.BINDINGS_PER_LINK  # They and the link refer to each other.
             self._close()
+            if self.unpin is not None:
+                self.unpin()
 
     def _close(self) -> None:
         raise NotImplementedError

@@ -1,7 +1,8 @@
-"""Between NumPy arrays and `Tensor` messages."""
+"""Between NumPy arrays, torch tensors and `Tensor` messages."""
 
 import math
 import sys
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -44,14 +45,12 @@ def as_array(field: str, value: TensorLike) -> Array:
     """A CPU array of a type that the wire has. float64, NumPy's default, becomes float32."""
     if type(value) is np.ndarray and value.dtype in _CODES_BY_DTYPE:
         return value
-    # A caller who holds a torch tensor has imported torch. We never do.
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
+    if is_torch(value):
         value = value.detach().cpu()
-        name = str(value.dtype).removeprefix("torch.")
-        if name in CODES:
-            value = value.view(getattr(torch, f"int{8 * value.itemsize}")).numpy()
-            return np.asarray(value.view(DTYPES[CODES[name]]))
+        if (known := _from_torch().get(value.dtype)) is not None:
+            integer, dtype = known
+            array: Array = value.view(integer).numpy().view(dtype)
+            return array
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
@@ -62,6 +61,43 @@ def as_array(field: str, value: TensorLike) -> Array:
     if name not in CODES:
         raise WireError(f"the dtype of {field} is {name}; it must be one of {', '.join(CODES)}")
     return array.astype(DTYPES[CODES[name]], copy=False)
+
+
+def is_torch(value: object) -> bool:
+    # A caller who holds a torch tensor has imported torch.
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def numpy_dtype(tensor: TensorLike) -> Any:
+    """Of an array or a torch tensor. It is `object` for a torch dtype that the wire lacks."""
+    if isinstance(tensor, np.ndarray):
+        return tensor.dtype
+    return _from_torch().get(tensor.dtype, (None, np.dtype(object)))[1]
+
+
+def to_torch(array: Array) -> Any:
+    """A CPU tensor that shares the array's memory."""
+    torch = sys.modules["torch"]
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_torch_dtype(array.dtype))
+
+
+@cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
+@cache
+def _from_torch() -> dict[Any, tuple[Any, np.dtype[Any]]]:
+    """By torch's dtype: its integer of the same size, which NumPy can take, and NumPy's dtype."""
+    torch = sys.modules["torch"]
+    return {
+        getattr(torch, dtype.name): (getattr(torch, f"int{8 * dtype.itemsize}"), dtype)
+        for dtype in DTYPES.values()
+        if hasattr(torch, dtype.name)
+    }
 
 
 def fill_tensor(tensor: pb.Tensor, array: Array) -> None:
