@@ -1,9 +1,10 @@
-"""A real server and a bare gRPC echo, each in a process of its own, on loopback."""
+"""A real server, a bare gRPC echo and a bare socket, each in a process of its own, on loopback."""
 
 import json
 import multiprocessing
 import os
 import queue
+import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import numpy as np
+
+from mqa_client.wire.steps import receive_into, tune_tcp
+from mqa_client.wire.tensors import Array
 
 _PACKAGES = [str(Path(__file__).parents[1] / folder) for folder in ("", "kernels", "client")]
 _PATIENCE_SECONDS = 120
@@ -104,3 +109,40 @@ def running_echo(cpus: Sequence[int] = ()) -> Iterator[dict[str, Callable[[bytes
             requests.put(None)
     finally:
         process.terminate()
+
+
+def _serve_socket(port: int, size: int) -> None:
+    """One byte asks it to take `size` bytes and confirm, and another to send them."""
+    memory = np.ones(size, np.uint8).data
+    with socket.create_connection(("127.0.0.1", port)) as peer:
+        tune_tcp(peer)
+        while order := peer.recv(1):
+            if order == b"<":
+                receive_into(peer, memory)
+            peer.sendall(order if order == b"<" else memory)
+
+
+@contextmanager
+def running_socket(size: int) -> Iterator[tuple[Callable[[Array], Array], ...]]:
+    """Yields two functions, which send an array of `size` bytes to another process or fill one."""
+
+    def send(array: Array) -> Array:
+        peer.sendall(b"<")
+        peer.sendall(array.data)
+        peer.recv(1)
+        return array
+
+    def receive(array: Array) -> Array:
+        peer.sendall(b">")
+        receive_into(peer, array.data.cast("B"))
+        return array
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(_PATIENCE_SECONDS)
+        arguments = listener.getsockname()[1], size
+        context = multiprocessing.get_context("spawn")
+        context.Process(target=_serve_socket, args=arguments, daemon=True).start()
+        peer, _ = listener.accept()
+    with peer:
+        tune_tcp(peer)
+        yield send, receive

@@ -40,9 +40,11 @@ class Rpc(NamedTuple):
     request: Message
     timeout: float | None
     tensors: dict[str, Array] | None = None
-    """A kernel call's layer tensors, which the transport copies once. Its reply is then a pair:
+    """Layer tensors or blocks, which the transport copies at most once. The reply is then a pair:
     the message, and its tensors by name."""
     offer: Offer | None = None
+    into: Array | None = None
+    """Flat uint8, to hold the reply's only tensor."""
 
 
 class Connection(Protocol):
@@ -120,7 +122,7 @@ def _sender(connection: Connection) -> Callable[[Rpc], Any]:
             raise InvalidArgument(f"timeout is {timeout!r}; it must be 0 or more seconds, or inf")
         # gRPC treats a deadline that is years away as already expired.
         left = None if timeout is None or timeout > 1e8 else started + timeout - time.monotonic()
-        return connection.send(Rpc(rpc.request, left, rpc.tensors))
+        return connection.send(rpc._replace(timeout=left))
 
     return send
 

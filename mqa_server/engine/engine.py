@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 import torch
 
+from mqa_client.wire.buffers import SMALL_BYTES
 from mqa_kernels import Device
 from mqa_kernels.conformance.placement import apart
 from mqa_kernels.conformance.replay import check_graph_replay
@@ -21,7 +22,7 @@ from mqa_server.engine.fences import Fence, Fences
 from mqa_server.engine.graphs import CHECKED_REPLAYS, Graph, Graphs
 from mqa_server.engine.job import Caller, Inputs, Job, Results, Stopwatch
 from mqa_server.engine.queue import DeviceQueue
-from mqa_server.engine.staging import Bytes, Staging
+from mqa_server.engine.staging import Bytes, LaneBuffer, Staging
 from mqa_server.engine.workspace import Workspace
 from mqa_server.telemetry.metrics import Metrics
 
@@ -67,9 +68,12 @@ class Engine:
         fence: Fence | None,
     ) -> Results:
         """`payloads` are the bytes of `job.tensors`. `cache` is None for an inline one."""
+        workspace = caller.workspace or self._workspace
+        if lane := workspace.lane_buffer if job.transfer_bytes > SMALL_BYTES else None:
+            lane.touch()
         with self.hold(caller, cache, fence, work=job.description) as pause:
-            launch = partial(self._launch, job, cache, layer, payloads, caller)
-            graphs, workspace = self._graphs, caller.workspace or self._workspace
+            launch = partial(self._launch, job, cache, layer, payloads, caller, lane)
+            graphs = self._graphs
             if not (graphs and cache and (graph := graphs.find(job, cache, workspace))):
                 return job.finish(launch(pause))
             if graph.replays >= CHECKED_REPLAYS:
@@ -253,11 +257,12 @@ class Engine:
         layer: int,
         payloads: dict[str, Bytes],
         caller: Caller,
+        lane: LaneBuffer | None,
         pause: Pause,
     ) -> Results:
         staging = self._staging
         sent = staging.send(
-            [payloads[name] for name in job.tensors], [*job.tensors.values()], pause
+            [payloads[name] for name in job.tensors], [*job.tensors.values()], pause, lane
         )
         tensors = dict(zip(job.tensors, sent, strict=True))
         if resident is None:
@@ -270,7 +275,7 @@ class Engine:
         )
         staging.wait()
         caller.stopwatch.lap("kernel")
-        return {name: staging.fetch(tensor, pause) for name, tensor in (results or {}).items()}
+        return {name: staging.fetch(x, pause, lane) for name, x in (results or {}).items()}
 
     def _wait_and(self, pause: Pause) -> None:
         """Launches return at once, so a chunk must finish before the queue is looked at."""

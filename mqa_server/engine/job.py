@@ -66,6 +66,8 @@ class Job:
     """How many of the appended tokens no row reads."""
     following: Callable[[Any], "tuple[Job, Any] | None"] | None = None
     """Makes the same job for a later step, and says what it will run, if that step fits."""
+    transfer_bytes: int = 0
+    """How much a write, an import or an export moves. Such a job has at most one result."""
     signature: Hashable = None
     """What decides the launches, besides the plan. Long jobs have none: graphs cannot pause."""
 

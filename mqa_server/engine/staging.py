@@ -1,6 +1,7 @@
 """Copies between host and device, through pinned memory that every call reuses."""
 
 import math
+import mmap
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
@@ -9,6 +10,8 @@ import ml_dtypes  # noqa: F401  It gives NumPy the names of bfloat16 and FP8.
 import numpy as np
 import numpy.typing as npt
 import torch
+
+from mqa_client.wire.buffers import SMALL_BYTES, allocate
 
 Array: TypeAlias = npt.NDArray[Any]
 Bytes: TypeAlias = Any
@@ -51,6 +54,44 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
+def pin(memory: torch.Tensor) -> None:
+    """Lets the GPU read and write this host memory, until `unpin`."""
+    runtime: Any = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+
+
+def unpin(memory: torch.Tensor) -> None:
+    runtime: Any = torch.cuda.cudart()
+    runtime.cudaHostUnregister(memory.data_ptr())
+
+
+class LaneBuffer:
+    """Where a lane's transfers arrive and leave from: its shared memory, or what its socket fills.
+
+    The GPU copies straight to and from it. It takes no memory until its first large transfer.
+    """
+
+    def __init__(self, shared: memoryview | None, size: int = 0) -> None:
+        self.is_shared = shared is not None
+        self.array: Array = allocate(size) if shared is None else np.frombuffer(shared, np.uint8)
+        self.is_pinned = False
+
+    def touch(self) -> None:
+        """Takes the page faults now. Pinning would take them while it holds the device."""
+        if not self.is_pinned:
+            self.array[:: mmap.PAGESIZE] |= 0
+
+    def pin_for(self, device: torch.device) -> None:
+        if device.type == "cuda" and not self.is_pinned:
+            pin(torch.from_numpy(self.array))
+            self.is_pinned = True
+
+    def close(self) -> None:
+        if self.is_pinned:
+            unpin(torch.from_numpy(self.array))
+            self.is_pinned = False
+
+
 class Staging:
     """Only the call that holds the device may use this."""
 
@@ -62,23 +103,53 @@ class Staging:
         self.array = self.pinned.numpy()
 
     def send(
-        self, payloads: Sequence[Bytes], types: Sequence[TensorType], pause: Callable[[], None]
+        self,
+        payloads: Sequence[Bytes],
+        types: Sequence[TensorType],
+        pause: Callable[[], None],
+        lane: LaneBuffer | None = None,
     ) -> list[torch.Tensor]:
         """Tensors on the device, with these bytes and types."""
-        *starts, total = offsets(kind.nbytes for kind in types)
+        arrays = [np.frombuffer(payload, np.uint8) for payload in payloads]
+        in_lane = [
+            lane is not None and len(x) > SMALL_BYTES and np.may_share_memory(x, lane.array)
+            for x in arrays
+        ]
+        others = [x for x, is_in_lane in zip(arrays, in_lane, strict=True) if not is_in_lane]
+        staged, tensors = iter(self._send_together(others, pause)), []
+        for array, is_in_lane, kind in zip(arrays, in_lane, types, strict=True):
+            if lane is not None and is_in_lane:
+                lane.pin_for(self.device)
+                memory = torch.empty(len(array), dtype=torch.uint8, device=self.device)
+                _copy_in_chunks(memory, torch.from_numpy(array), pause)
+            else:
+                memory = next(staged)
+            tensors.append(kind.view(memory, 0))
+        return tensors
+
+    def _send_together(self, arrays: list[Array], pause: Callable[[], None]) -> list[torch.Tensor]:
+        """Small arrays share one copy over the bus."""
+        *starts, total = offsets(map(len, arrays))
         memory = torch.empty(total, dtype=torch.uint8, device=self.device)
         for low in range(0, total, STAGING_BYTES):
             if low:
                 pause()
             high = min(low + STAGING_BYTES, total)
-            for start, payload in zip(starts, payloads, strict=True):
-                chunk = np.frombuffer(payload, np.uint8)[max(low - start, 0) : max(high - start, 0)]
+            for start, array in zip(starts, arrays, strict=True):
+                chunk = array[max(low - start, 0) : max(high - start, 0)]
                 self.array[max(start - low, 0) :][: len(chunk)] = chunk
             memory[low:high].copy_(self.pinned[: high - low])
-        return [kind.view(memory, start) for start, kind in zip(starts, types, strict=True)]
+        return [memory[start:] for start in starts]
 
-    def fetch(self, tensor: torch.Tensor, pause: Callable[[], None]) -> Array:
-        fetched = np.empty(tensor.nbytes, np.uint8)
+    def fetch(
+        self, tensor: torch.Tensor, pause: Callable[[], None], lane: LaneBuffer | None = None
+    ) -> Array:
+        """With `lane`, the result may lie at the start of that, until the lane's next call."""
+        if lane is not None and tensor.nbytes <= len(lane.array):
+            lane.pin_for(self.device)
+            _copy_in_chunks(torch.from_numpy(lane.array[: tensor.nbytes]), bytes_of(tensor), pause)
+            return host_view(lane.array, 0, tensor)
+        fetched = allocate(tensor.nbytes)
         for number, chunk in enumerate(bytes_of(tensor).split(STAGING_BYTES)):
             if number:
                 pause()
@@ -89,3 +160,11 @@ class Staging:
     def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
+
+
+def _copy_in_chunks(target: torch.Tensor, source: torch.Tensor, pause: Callable[[], None]) -> None:
+    """Each chunk's copy has finished before the pause that follows it."""
+    for low in range(0, len(source), STAGING_BYTES):
+        if low:
+            pause()
+        target[low : low + STAGING_BYTES].copy_(source[low : low + STAGING_BYTES])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from mqa_client.wire import bound as wire
-from mqa_server.engine.staging import Array, Bytes, TensorType, numpy_dtype
+from mqa_server.engine.staging import Array, Bytes, LaneBuffer, TensorType, numpy_dtype, pin, unpin
 
 CONTROL_BYTES = 16 << 10
 LAYER = struct.Struct("<iiI")
@@ -78,13 +78,12 @@ class Workspace:
         self.sequence = 0
         """What the next graph writes to the word that says done."""
         self.trusts_graphs = True
+        self.lane_buffer: LaneBuffer | None = None
 
     @cached_property
     def pinned(self) -> torch.Tensor:
         """`memory` as int32, which kernels can then read and write."""
-        tensor = torch.frombuffer(self.memory, dtype=torch.int32)
-        runtime: Any = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+        pin(tensor := torch.frombuffer(self.memory, dtype=torch.int32))
         return tensor
 
     @cached_property
@@ -102,7 +101,7 @@ class Workspace:
 
     @property
     def is_pinned(self) -> bool:
-        return "pinned" in vars(self)
+        return "pinned" in vars(self) or bool(self.lane_buffer and self.lane_buffer.is_pinned)
 
     def results(self, layout: Layout, types: Mapping[str, TensorType]) -> dict[str, Array]:
         return {
@@ -116,5 +115,6 @@ class Workspace:
 
     def close(self) -> None:
         if (pinned := vars(self).pop("pinned", None)) is not None:
-            runtime: Any = torch.cuda.cudart()
-            runtime.cudaHostUnregister(pinned.data_ptr())
+            unpin(pinned)
+        if self.lane_buffer:
+            self.lane_buffer.close()

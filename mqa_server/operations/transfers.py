@@ -17,12 +17,12 @@ from mqa_server.operations.families import FAMILIES
 from mqa_server.operations.kernel_call import count_blocks
 
 BLOCK_FORMAT_VERSION = 1
-_TRANSFER_BYTES = 16 << 20
+TRANSFER_BYTES = 16 << 20
 
 
 def blocks_per_transfer(limits: Limits, spec: Spec) -> int:
     # The rest of a request is a block id each, and less than 1 KiB.
-    room = min(_TRANSFER_BYTES, limits.max_request_bytes - 1024, limits.max_reply_bytes)
+    room = min(TRANSFER_BYTES, limits.max_request_bytes - 1024, limits.max_reply_bytes)
     return max(1, room // (spec.block_layout.block_bytes + 8))
 
 
@@ -34,7 +34,9 @@ class Write(Operation):
         slots = Slots(required("slots", call.step.slots), capacity, server.device)
         placement = pool_placement(cache.pool, server.device)
         prepare = FAMILIES[cache.spec.kind].prepare_write
-        return replace(prepare(call, cache.spec, placement, len(slots), server), slots=slots)
+        job = prepare(call, cache.spec, placement, len(slots), server)
+        size = sum(kind.nbytes for kind in job.tensors.values())
+        return replace(job, slots=slots, transfer_bytes=size)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class ImportBlocks(Operation):
             sent = inputs.tensors
             layer[sent["ids"]] = theirs.reorder(sent["blocks"].flatten(1), cache.spec)
 
-        return _job("ImportBlocks", run, {"blocks": blocks.type}, ids=ids)
+        job = _job("ImportBlocks", run, {"blocks": blocks.type}, ids=ids)
+        return replace(job, transfer_bytes=blocks.type.nbytes)
 
     def _spec_of_blocks(self, ours: Spec) -> Spec:
         theirs = self.spec or (ours.with_layout(self.layout) if self.layout else ours)
@@ -77,13 +80,13 @@ class ExportBlocks(Operation):
         layer, ours = cache.blocks(call.layer or 0), cache.spec
         theirs = ours.with_layout(self.layout) if self.layout else ours
         ids = _block_ids(call, "block_ids", cache, ("n",), distinct=False)
-        server.limits.check_reply(len(ids) * ours.block_layout.block_bytes)
+        size = server.limits.check_reply(len(ids) * ours.block_layout.block_bytes)
 
         def run(inputs: Inputs) -> dict[str, torch.Tensor]:
-            return {"blocks": ours.reorder(layer[inputs.tensors["ids"]], theirs)}
+            return {"blocks": ours.reorder(layer.index_select(0, inputs.tensors["ids"]), theirs)}
 
         job = _job("ExportBlocks", run, {}, ids=ids)
-        return replace(job, finish=lambda results: results | {"spec": theirs})
+        return replace(job, finish=lambda results: results | {"spec": theirs}, transfer_bytes=size)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,27 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from mqa_client.wire import bound as wire
-from mqa_client.wire.steps import SPIN_SECONDS, frame, frame_size, receive, receive_into
+from mqa_client.wire.buffers import Buffer
+from mqa_client.wire.codecs import attachment_head
+from mqa_client.wire.steps import (
+    SPIN_SECONDS,
+    frame,
+    frame_size,
+    receive,
+    receive_into,
+    receive_message,
+    send_frame,
+)
+from mqa_server.engine.staging import LaneBuffer
 from mqa_server.errors import LimitExceeded
-from mqa_server.transport.streams import Stream
+from mqa_server.operations.transfers import TRANSFER_BYTES
+from mqa_server.transport.streams import Stream, too_large
 
 _IN_PLACE = wire.REQUEST_AT + wire.FRAME_BYTES
 _SKIPPED_AT_ONCE = 1 << 20
+_BUFFER_BYTES = TRANSFER_BYTES + (64 << 10)
+_IN_BUFFER = 256 - len(attachment_head(TRANSFER_BYTES))
+"""Where a large request starts in the lane's buffer, so that its first tensor is aligned."""
 
 
 class Frames:
@@ -22,6 +37,8 @@ class Frames:
         self._stream = stream
         self._limit = max_request_bytes
         self._workspace = stream.workspace
+        self._buffer = stream.workspace.lane_buffer or LaneBuffer(None, _BUFFER_BYTES)
+        stream.workspace.lane_buffer = self._buffer
         self._readable = select.poll()
         self._readable.register(peer, select.POLLIN)
         # TLS may have decrypted more than was asked for, which the socket no longer shows.
@@ -64,15 +81,13 @@ class Frames:
 
     def _answer(self, size: int) -> None:
         memory, stream = self._workspace.memory, self._stream
-        request: bytes | memoryview | LimitExceeded
+        request: Buffer | LimitExceeded
         if size > self._limit:
             for done in range(0, size, _SKIPPED_AT_ONCE):
                 receive(self._peer, min(_SKIPPED_AT_ONCE, size - done))
-            request = LimitExceeded(
-                f"the request has {size} bytes; the limit, max_request_bytes, is {self._limit}"
-            )
+            request = too_large(size, self._limit)
         elif self._workspace.is_shared or not 0 < size <= wire.REPLY_AT - _IN_PLACE:
-            request = receive(self._peer, size)
+            request = self._receive(size)
         else:
             # A bound call lands where the GPU reads it.
             receive_into(self._peer, request := memory[_IN_PLACE : _IN_PLACE + size])
@@ -83,7 +98,14 @@ class Frames:
                 return
             request = bytes(request)
         with stream:
-            self._peer.sendall(frame(stream.answer(request)))
+            send_frame(self._peer, stream.answer(request))
+
+    def _receive(self, size: int) -> Buffer:
+        """A transfer lands where the GPU reads it, unless the client could change it there."""
+        if self._buffer.is_shared or size > _BUFFER_BYTES - _IN_BUFFER:
+            return receive_message(self._peer, size)
+        receive_into(self._peer, request := self._buffer.array[_IN_BUFFER:][:size].data)
+        return request
 
 
 def is_connected(peer: socket.socket) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from mqa_client.wire import REQUEST_ID, SERVICE
+from mqa_client.wire import LARGE_MESSAGES, REQUEST_ID, SERVICE
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.codecs import TensorCodec, decode
 from mqa_server.caches.registry import Cache
@@ -76,13 +76,15 @@ class Service:
         origin = Origin.of(context)
         try:
             with self._streams.open(origin, context.is_active, context.cancel) as stream:
-                context.send_initial_metadata(((REQUEST_ID, origin.request_id),))
+                context.send_initial_metadata(
+                    ((REQUEST_ID, origin.request_id), (LARGE_MESSAGES, "1"))
+                )
                 yield from stream.answers(requests)
         except (LimitExceeded, Stopping) as error:
             self._outcomes.abort("RunSteps", error, context)
 
     def _open_lane(self, request: pb.OpenLaneRequest, caller: Caller) -> Results:
-        return self._lanes.offer(request)
+        return self._lanes.offer(request) | {"large_messages": True}
 
     def _get_server_info(self, _: pb.GetServerInfoRequest, caller: Caller) -> Results:
         server, engine = self._pipeline.server, self._pipeline.engine

@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from mqa_client.wire import WireError
+from mqa_client.wire import WireError, chunks
 from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.buffers import Buffer
 from mqa_client.wire.codecs import SharedMemoryCodec, TensorCodec, decode
 from mqa_client.wire.steps import STEPS_PER_STREAM, LaneMemory
 from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_server.engine.job import Caller, Stopwatch
+from mqa_server.engine.staging import LaneBuffer
 from mqa_server.engine.workspace import Workspace
 from mqa_server.errors import Cancelled, Expired, LimitExceeded, Stopping, check_limit
 from mqa_server.operations.call import Step
-from mqa_server.operations.families import KERNELS
 from mqa_server.transport.bindings import Bindings, Unbound
 from mqa_server.transport.calls import Calls
 from mqa_server.transport.decode import decode_step
@@ -26,6 +27,12 @@ from mqa_server.transport.outcomes import Origin, Outcomes
 
 _BOUND_TAG = bytes([wire.TAG])
 _REPLY_SECONDS = 0.5
+_NAMES = {
+    field.name: field.message_type.name.removesuffix("Request")
+    for field in pb.RunStepsRequest.DESCRIPTOR.oneofs_by_name["call"].fields
+    if field.message_type
+}
+"""Each operation that a request can hold, by its field."""
 
 
 class Stream:
@@ -45,8 +52,12 @@ class Stream:
         self._is_connected = is_connected
         self._steps: dict[int, Step | str] = {}
         """A step that could not be decoded is kept as its error message."""
-        self._lane = None if memory is None else SharedMemoryCodec(memory.general)
+        self._shared = None if memory is None else memory.general
+        self._takes_large = False
+        """Whether the last request set `large_messages`."""
         self.workspace = Workspace(None if memory is None else memory.bound)
+        if memory is not None:
+            self.workspace.lane_buffer = LaneBuffer(memory.general)
         self._bindings = Bindings(
             calls.pipeline, calls.metrics, self.workspace, self._presence_check
         )
@@ -70,35 +81,54 @@ class Stream:
 
     def close(self) -> None:
         self._calls.pipeline.engine.close(self.workspace)
+        if self.is_latest:  # That would keep the lane's memory until the next call.
+            self._calls.latest = None
         del self._bindings  # They and the stream refer to each other, and hold plans on the device.
 
     def answers(self, requests: Iterable[bytes]) -> Iterator[bytes]:
-        for request in requests:
-            with self:
-                yield self.answer(request)
+        """For a gRPC stream, whose large messages come and go in chunks."""
+        limit = self._calls.pipeline.server.limits.max_request_bytes
+        assembler = chunks.Assembler(limit)
+        for data in requests:
+            request: Buffer | Exception | None
+            try:
+                request = assembler.add(data)
+            except chunks.TooLarge as error:
+                request = too_large(error.size, limit)
+            except WireError as error:
+                request = error
+            if request is not None:
+                with self:
+                    response = self.answer(request)
+                    yield from chunks.messages(response, may_chunk=self._takes_large)
+                del request, response  # An idle stream must not keep large ones.
 
-    def answer(self, data: bytes | LimitExceeded) -> bytes:
-        """From a `RunStepsRequest`, or the error of one that was too large, to its response."""
+    def answer(self, data: Buffer | Exception) -> list[Buffer]:
+        """From a `RunStepsRequest`, or the reason why it was not read, to its response's parts.
+
+        They may lie in the lane's memory, and must be sent before its next call.
+        """
+        self._takes_large = False
         name, stopwatch, response = "RunSteps", Stopwatch(), pb.RunStepsResponse()
         start = wire.REQUEST_AT + wire.FRAME_BYTES
         if (
-            isinstance(data, bytes)
+            not isinstance(data, Exception)
             and data[:1] == _BOUND_TAG
             and start + len(data) <= wire.REPLY_AT
         ):
             self.workspace.memory[start : start + len(data)] = data
             reply = self.answer_bound(len(data))
-            return reply if isinstance(reply, bytes) else bytes((reply or b"")[wire.FRAME_BYTES :])
+            return [reply if isinstance(reply, bytes) else (reply or b"")[wire.FRAME_BYTES :]]
         try:
             request, codec, size = self._read(data)
             step, kind = self._step(request), request.WhichOneof("call")
             if request.HasField("bind"):
                 self._bindings.release(request.bind)
             if kind == "advance":
-                return self._advance(request, step)
-            if kind not in KERNELS:
-                raise InvalidArgument(f"call is missing; it must be one of {', '.join(KERNELS)}")
-            name = KERNELS[kind][1].__name__
+                return [self._advance(request, step)]
+            if kind not in _NAMES:
+                raise InvalidArgument(f"call is missing; it must be one of {', '.join(_NAMES)}")
+            name = _NAMES[kind]
             caller = Caller(stopwatch, self._presence_check(request.timeout), size, self.workspace)
             messages = getattr(request, kind), getattr(response, kind)
             step_of = None if step is None else partial(_shared_step, step)
@@ -107,9 +137,9 @@ class Stream:
             if wants_binding and (binding := self._bindings.bind(request.bind, call)):
                 response.binding.CopyFrom(binding)
             self._outcomes.succeeded(name, stopwatch.elapsed, self._call_origin)
-            return codec.encode(response)
+            return codec.parts(response)
         except Exception as error:
-            return self._failure(name, error)
+            return [self._failure(name, error)]
 
     def _advance(self, request: pb.RunStepsRequest, step: Step | str | None) -> bytes:
         self._calls.latest, response = self.workspace, pb.RunStepsResponse()
@@ -144,15 +174,19 @@ class Stream:
         failure = pb.Failure(code=code.value[0], message=message, request_id=origin.request_id)
         return pb.RunStepsResponse(failure=failure).SerializeToString()
 
-    def _read(self, data: bytes | LimitExceeded) -> tuple[pb.RunStepsRequest, TensorCodec, int]:
+    def _read(self, data: Buffer | Exception) -> tuple[pb.RunStepsRequest, TensorCodec, int]:
         try:
-            if isinstance(data, LimitExceeded):
+            if isinstance(data, Exception):
                 raise data
             request, codec = decode(pb.RunStepsRequest, data)
         except Exception:
             self._steps.clear()  # The unreadable request may have opened a step in any place.
             raise
-        return request, self._lane or codec, len(data)
+        self._takes_large = large = request.large_messages
+        if self._shared is not None:
+            attachment = codec.memory if large else None
+            codec = SharedMemoryCodec(self._shared, attachment, may_attach=large)
+        return request, codec, len(data)
 
     def _call_origin(self) -> Origin:
         return self._origin._replace(request_id=f"{self._origin.request_id}/{self.count}")
@@ -183,6 +217,10 @@ class Stream:
                 raise Cancelled("the caller left while the call waited")
 
         return check
+
+
+def too_large(size: int, limit: int) -> LimitExceeded:
+    return LimitExceeded(f"the request has {size} bytes; the limit, max_request_bytes, is {limit}")
 
 
 def _shared_step(step: Step | str, own: pb.Step) -> Step:

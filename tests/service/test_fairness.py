@@ -138,8 +138,8 @@ def test_a_large_transfer_pauses_between_its_chunks(serve, monkeypatch):
         monkeypatch.setattr(
             Staging,
             "send",
-            lambda self, payloads, likes, pause: send(
-                self, payloads, likes, lambda: (pauses.append(1), pause())
+            lambda self, payloads, likes, pause, lane: send(
+                self, payloads, likes, lambda: (pauses.append(1), pause()), lane
             ),
         )
         blocks = np.random.default_rng(0).integers(256, size=(1500, 8448), dtype=np.uint8)

@@ -157,6 +157,19 @@ def test_a_call_has_one_outcome_on_every_path(victim, random):
             assert victim.send(link, data) == alone
 
 
+@fuzz(60)
+def test_a_transfer_has_one_outcome_alone_and_on_a_lane(victim, random):
+    name, field = random.choice(
+        [("Write", "write"), ("ImportBlocks", "import_blocks"), ("ExportBlocks", "export_blocks")]
+    )
+    request = mutant(random, victim, name, changes=1)
+    alone = victim.call(name, request.SerializeToString())
+    if not any(tensor.HasField("region") for tensor in layer_tensors(request).values()):
+        with victim.lane() as (send, lane):
+            message = move_tensors(pb.RunStepsRequest(**{field: request}), lane)
+            assert send(lane.encode(message)) == alone
+
+
 @pytest.mark.parametrize("path", ["stream", "lane"])
 @fuzz(40)
 def test_mutated_steps_leave_the_link_usable(victim, path, random):

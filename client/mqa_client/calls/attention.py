@@ -2,10 +2,11 @@
 
 import ml_dtypes
 
-from mqa_client.calling import Call, Rpc
+from mqa_client.calling import Call
+from mqa_client.calls.blocks import write_tokens
 from mqa_client.calls.kernel import call_kernel
 from mqa_client.handles import Resident, Source
-from mqa_client.messages import build, enum_name, parse
+from mqa_client.messages import enum_name
 from mqa_client.outputs import MainResult
 from mqa_client.results import AttendResult, AttentionKernel, Backend, Schedule, Timings
 from mqa_client.wire import service_pb2 as pb
@@ -32,15 +33,9 @@ def write(
 
     An FP8 cache stores them divided by their descales, saturating. Attend with the same descales.
     """
-    request = build(
-        pb.WriteRequest,
-        cache=self._layer(layer),
-        tokens=build(pb.NewTokens, keys=keys, values=values, slots=slots),
-        k_descale=k_descale,
-        v_descale=v_descale,
-        backend=backend,
-    )
-    return parse(Timings, (yield Rpc(request, timeout)).timings)
+    tokens = {"keys": keys, "values": values}
+    options = {"k_descale": k_descale, "v_descale": v_descale, "backend": backend}
+    return (yield from write_tokens(self, layer, slots, tokens, timeout, **options))
 
 
 def attend(

@@ -8,10 +8,10 @@ from mqa_client.blocks import Blocks, check_dtype, check_kind, check_label, in_l
 from mqa_client.calling import Call, Rpc, awaitable, blocking
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Resident
-from mqa_client.messages import build, call_shapes
-from mqa_client.results import CacheSpec, CallShape, IndexLayout
+from mqa_client.messages import build, call_shapes, parse
+from mqa_client.results import CacheSpec, CallShape, IndexLayout, Timings
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.tensors import Array, TensorLike, as_array, decode_tensor
+from mqa_client.wire.tensors import Array, TensorLike, as_array, flat_bytes
 
 
 def delete(self: Resident, *, timeout: float | None = None) -> Call[None]:
@@ -24,6 +24,22 @@ def warm(
 ) -> Call[None]:
     """Compiles the kernels that calls of these shapes will need."""
     yield Rpc(pb.WarmCacheRequest(handle=self._handle, shapes=call_shapes(shapes)), timeout)
+
+
+def write_tokens(
+    cache: Resident,
+    layer: int,
+    slots: TensorLike,
+    tokens: dict[str, TensorLike],
+    timeout: float | None,
+    **options: object,
+) -> Call[Timings]:
+    """A family's `write`."""
+    where = build(pb.NewTokens, slots=slots)
+    request = build(pb.WriteRequest, cache=cache._layer(layer), tokens=where, **options)
+    arrays = {name: as_array(name, x) for name, x in tokens.items() if x is not None}
+    reply, _ = yield Rpc(request, timeout, arrays)
+    return parse(Timings, reply.timings)
 
 
 def import_blocks(
@@ -75,12 +91,11 @@ def import_blocks(
             pb.ImportBlocksRequest,
             cache=self._layer(layer),
             block_ids=ids[chunk],
-            blocks=data[chunk].ravel().view(np.uint8).reshape(-1, size),
             spec=spec and family.message(**vars(spec)),
             layout=layout,
             block_format_version=block_format_version,
         )
-        yield Rpc(request, timeout)
+        yield Rpc(request, timeout, {"blocks": flat_bytes(data[chunk]).reshape(-1, size)})
 
 
 def export_blocks(
@@ -89,20 +104,24 @@ def export_blocks(
     layer: int,
     block_ids: TensorLike,
     layout: IndexLayout | None = None,
+    out: Array | None = None,
     timeout: float | None = None,
 ) -> Call[Blocks]:
     """Reads whole blocks as uint8 `[n, info.block_bytes]`, in as many requests as that takes.
 
     Args:
         layout: for an index cache, the layout to return, if it is not the cache's.
+        out: a contiguous array of that dtype and shape to fill, which saves the page faults of a
+            new one. The result is a view of it, with the label.
     """
     ids = _block_ids(self, block_ids)
-    blocks = np.empty((len(ids), self.info.block_bytes), np.uint8)
+    shape = len(ids), self.info.block_bytes
+    blocks = np.empty(shape, np.uint8) if out is None else _checked_out(out, shape)
     for chunk in _chunks(self, len(ids)):
         request = build(
             pb.ExportBlocksRequest, cache=self._layer(layer), block_ids=ids[chunk], layout=layout
         )
-        blocks[chunk] = decode_tensor("blocks", (yield Rpc(request, timeout)).blocks)
+        yield Rpc(request, timeout, {}, into=blocks[chunk].reshape(-1))
     return Blocks(blocks, in_layout(self.info.spec, layout), self.info.block_format_version)
 
 
@@ -152,6 +171,18 @@ def _block_ids(cache: Resident, block_ids: TensorLike) -> Array:
         at = outside[0]
         raise InvalidArgument(f"block_ids[{at}] is {ids[at]}; it must be from 0 to {last}")
     return ids
+
+
+def _checked_out(out: object, shape: tuple[int, int]) -> Array:
+    wanted = f"it must be a writable, contiguous NumPy array of uint8 {list(shape)}"
+    if not isinstance(out, np.ndarray):
+        raise InvalidArgument(f"out is a {type(out).__name__}; {wanted}")
+    if (out.dtype, out.shape) != (np.uint8, shape):
+        raise InvalidArgument(f"out is {out.dtype} {list(out.shape)}; {wanted}")
+    if not (out.flags.writeable and out.flags.c_contiguous):
+        fault = "strided" if out.flags.writeable else "read-only"
+        raise InvalidArgument(f"out is {fault}; {wanted}")
+    return np.asarray(out)
 
 
 def _chunks(cache: Resident, blocks: int) -> list[slice]:

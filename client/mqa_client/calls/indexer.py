@@ -4,10 +4,10 @@ from typing import Required, TypedDict, Unpack
 
 import numpy as np
 
-from mqa_client.calling import Call, Rpc
+from mqa_client.calling import Call
+from mqa_client.calls.blocks import write_tokens
 from mqa_client.calls.kernel import call_kernel
 from mqa_client.handles import Resident, Source
-from mqa_client.messages import build, parse
 from mqa_client.outputs import MainResult
 from mqa_client.results import Backend, LogitsResult, Schedule, SelectResult, Timings
 from mqa_client.wire import service_pb2 as pb
@@ -56,9 +56,7 @@ def write(
     timeout: float | None = None,
 ) -> Call[Timings]:
     """Quantises float `keys` `[tokens, head_dim]` into `slots` `[tokens]`. Slot -1 is skipped."""
-    tokens = build(pb.NewTokens, keys=keys, slots=slots)
-    request = build(pb.WriteRequest, cache=self._layer(layer), tokens=tokens, backend=backend)
-    return parse(Timings, (yield Rpc(request, timeout)).timings)
+    return (yield from write_tokens(self, layer, slots, {"keys": keys}, timeout, backend=backend))
 
 
 def logits(

@@ -19,11 +19,19 @@ from mqa_client.outputs import Tensors
 from mqa_client.transport.addresses import is_local
 from mqa_client.transport.forks import LOCK, TRANSPORTS, before_opening_channel
 from mqa_client.transport.lanes import lanes_for
-from mqa_client.transport.links import Link, close_all, encode, link_errors, with_tensors
+from mqa_client.transport.links import (
+    Link,
+    close_all,
+    closing_on_error,
+    link_errors,
+    parts,
+    with_tensors,
+)
 from mqa_client.transport.retries import is_write
 from mqa_client.wire import SERVICE
 from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.chunks import LARGE_BYTES
 from mqa_client.wire.codecs import AttachmentCodec, TensorCodec, decode
 from mqa_client.wire.steps import MAX_ABANDONED
 
@@ -198,12 +206,32 @@ class Transport(Generic[L]):
 
     def _unary(self, rpc: Rpc) -> Any:
         """Starts a call. `unary_reply` reads its bytes."""
-        codec = TensorCodec() if rpc.tensors is None else AttachmentCodec()
-        data = encode(rpc.request, rpc.request, rpc, codec)
+        codec = AttachmentCodec() if _is_kernel(rpc) else TensorCodec()
+        data = b"".join(parts(rpc.request, rpc.request, rpc, codec))
         return self._start(_method(rpc), data, timeout=rpc.timeout)
 
     def _needs_link(self, rpc: Rpc, step: pb.Step | None) -> bool:
-        return step is not None or (self._lanes is not None and rpc.tensors is not None)
+        return step is not None or (self._lanes is not None and _is_kernel(rpc))
+
+    def _gains_from_link(self, rpc: Rpc) -> bool:
+        """A transfer with a lane, or any large call. It can be unary if no link takes it."""
+        return rpc.tensors is not None and (self._lanes is not None or is_large(rpc))
+
+    @contextmanager
+    def _opening(self, is_needed: bool) -> Iterator[None]:
+        """Around opening a link. A call that can do without one survives the server's refusal."""
+        try:
+            yield
+        except grpc.RpcError as error:
+            if is_needed or error.code().name not in ("RESOURCE_EXHAUSTED", "INVALID_ARGUMENT"):
+                raise
+
+    def _if_it_takes_large(self, link: L) -> L | None:
+        if link.takes_large:
+            return link
+        with LOCK:
+            self._keep(link)
+        return None
 
     def _track(self, link: L) -> L:
         with LOCK:
@@ -220,16 +248,13 @@ class Transport(Generic[L]):
 
     @contextmanager
     def _using(self, link: L) -> Iterator[None]:
-        try:
+        with closing_on_error(link):
             yield
-        except BaseException:
-            link.close()  # Its reply may still come, and would be taken for the next call's.
-            raise
         with LOCK:
             self._keep(link)
 
     def _keep(self, link: L) -> None:
-        if self.is_closed or len(self._idle) >= _MAX_IDLE_LINKS:
+        if self.is_closed or link.is_one_off or len(self._idle) >= _MAX_IDLE_LINKS:
             link.close()
         else:
             self._idle.append(link)
@@ -266,7 +291,18 @@ class Transport(Generic[L]):
 
 def unary_reply(rpc: Rpc, data: bytes) -> Any:
     kind = getattr(pb, f"{_method(rpc)}Response")
-    return kind.FromString(data) if rpc.tensors is None else with_tensors(*decode(kind, data))
+    reply, codec = decode(kind, data) if _is_kernel(rpc) else (kind.FromString(data), TensorCodec())
+    return reply if rpc.tensors is None else with_tensors(reply, codec, rpc.into)
+
+
+def is_large(rpc: Rpc) -> bool:
+    """Whether gRPC should carry it in chunks, which only a stream can."""
+    size = sum([array.nbytes for array in (rpc.tensors or {}).values()])
+    return max(size, 0 if rpc.into is None else len(rpc.into)) > LARGE_BYTES
+
+
+def _is_kernel(rpc: Rpc) -> bool:
+    return hasattr(rpc.request, "attachment")
 
 
 def _method(rpc: Rpc) -> str:

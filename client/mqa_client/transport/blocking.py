@@ -6,9 +6,10 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from typing import Any, ClassVar
 from weakref import finalize
 
@@ -16,13 +17,30 @@ import grpc
 
 from mqa_client.calling import Rpc, typed_errors
 from mqa_client.errors import DeadlineExceeded, Unavailable
-from mqa_client.transport.base import Flight, Transport, unary_reply
+from mqa_client.transport.base import Flight, Transport, is_large, unary_reply
 from mqa_client.transport.forks import LOCK
-from mqa_client.transport.links import Link, close_all, link_errors, raise_if_failed
+from mqa_client.transport.links import (
+    Link,
+    close_all,
+    closing_on_error,
+    link_errors,
+    raise_if_failed,
+)
 from mqa_client.transport.retries import Retries
+from mqa_client.wire import LARGE_MESSAGES, chunks
 from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import SPIN_SECONDS, LaneMemory, frame, frame_size, receive, receive_into
+from mqa_client.wire.buffers import Buffer
+from mqa_client.wire.codecs import attachment_head
+from mqa_client.wire.steps import (
+    SPIN_SECONDS,
+    LaneMemory,
+    frame_size,
+    receive,
+    receive_into,
+    receive_message,
+    send_frame,
+)
 
 _WATCH_SECONDS = 0.05
 
@@ -30,23 +48,34 @@ _WATCH_SECONDS = 0.05
 class _Stream(Link):
     def __init__(self, run_steps: Callable[..., Any]) -> None:
         super().__init__()
-        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._call = run_steps(iter(self._requests.get, None))
+        self._requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
+        self._call = run_steps(chain.from_iterable(iter(self._requests.get, None)))
+        self._assembler = chunks.Assembler()
         self._deadline: float | None = None
         self._expired = False
         # gRPC has no deadline for one message. A reader thread would cost each call a wake-up.
         threading.Thread(target=self._watch, name="mqa-deadline", daemon=True).start()
 
-    def send(self, request: bytes, deadline: float | None) -> None:
-        self._requests.put(request)
+    def read_headers(self, deadline: float | None) -> None:
+        """Sets `takes_large`. A stream that was refused has none, and its first read says why."""
+        self._deadline = deadline
+        self.takes_large = LARGE_MESSAGES in dict(self._call.initial_metadata() or ())
+        self._deadline = None
+        if self._expired:
+            raise DeadlineExceeded("no reply came in time")
+
+    def send(self, request: list[Buffer], deadline: float | None) -> None:
+        self._requests.put(chunks.messages(request, may_chunk=self.takes_large))
 
     def send_bound(self, end: int, timeout: float | None) -> None:
-        self._requests.put(bytes(self.bound_memory[wire.REQUEST_AT + wire.FRAME_BYTES : end]))
+        self._requests.put([bytes(self.bound_memory[wire.REQUEST_AT + wire.FRAME_BYTES : end])])
 
     def receive(self, deadline: float | None, is_bound: bool = False) -> Any:
         self._deadline = deadline
         try:
-            return next(self._call)
+            while (reply := self._assembler.add(next(self._call))) is None:
+                pass
+            return reply
         except StopIteration:
             raise Unavailable("the server ended the stream") from None
         except grpc.RpcError:
@@ -81,9 +110,9 @@ class _Lane(Link):
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
 
-    def send(self, request: bytes, deadline: float | None) -> None:
+    def send(self, request: list[Buffer], deadline: float | None) -> None:
         self._limit(deadline)
-        self._socket.sendall(frame(request))
+        send_frame(self._socket, request, deadline)
 
     def send_bound(self, end: int, timeout: float | None) -> None:
         if (words := self._words) is None:
@@ -116,11 +145,23 @@ class _Lane(Link):
             elif words is None or words[wire.DONE] != self._sequence:  # A drain closes it after.
                 self._limit(deadline)
                 if size := frame_size(self._socket):  # An empty frame only wakes us.
-                    return self._frame(size, is_bound)
+                    return self._bound_reply(size) if is_bound else self._response(size, deadline)
 
-    def _frame(self, size: int, is_bound: bool) -> bytes | memoryview:
+    def _response(self, size: int, deadline: float | None) -> Buffer:
+        """An attachment that fills `Rpc.into` is received there, and left out."""
+        peer, into = self._socket, self._into
+        if into is None or self._memory is not None:
+            return receive_message(peer, size, deadline)
+        head = attachment_head(len(into))
+        start = receive(peer, min(size, len(head)))
+        if start != head:
+            return start + receive(peer, size - len(start))
+        receive_into(peer, into.data, deadline)
+        return receive(peer, size - len(head) - len(into))
+
+    def _bound_reply(self, size: int) -> Buffer:
         start = wire.REPLY_AT + wire.FRAME_BYTES
-        if not is_bound or self._words is not None or start + size > wire.MEMORY_BYTES:
+        if self._words is not None or start + size > wire.MEMORY_BYTES:
             return receive(self._socket, size)
         receive_into(self._socket, reply := self.bound_memory[start : start + size])
         return reply
@@ -175,7 +216,8 @@ class BlockingTransport(Transport[_Stream | _Lane]):
         try:
             with self._fenced(rpc):
                 with self._in_flight():
-                    link = self._idle_link() or self._track(self._new_link(rpc.timeout))
+                    link = self._link_for(rpc, step)
+                assert link is not None
                 with self._using(link), link_errors():
                     link.send(link.pack(rpc, step), _deadline(rpc))
                     yield
@@ -230,9 +272,8 @@ class BlockingTransport(Transport[_Stream | _Lane]):
 
     def _send_once(self, rpc: Rpc, step: pb.Step | None = None) -> Any:
         with self._fenced(rpc):
-            if not self._needs_link(rpc, step):
+            if (link := self._link_for(rpc, step)) is None:
                 return unary_reply(rpc, self._unary(rpc))
-            link = self._idle_link() or self._track(self._new_link(rpc.timeout))
             with self._using(link), link_errors():
                 link.send(link.pack(rpc, step), deadline := _deadline(rpc))
                 outcome = link.unpack(link.receive(deadline))
@@ -246,13 +287,30 @@ class BlockingTransport(Transport[_Stream | _Lane]):
                 if isinstance(link, _Lane):
                     link.hang_up()
 
+    def _link_for(self, rpc: Rpc, step: pb.Step | None) -> _Stream | _Lane | None:
+        """None for a call that is to be unary."""
+        if not ((is_needed := self._needs_link(rpc, step)) or self._gains_from_link(rpc)):
+            return None
+        if (link := self._idle_link()) is None:
+            with self._opening(is_needed):
+                link = self._track(self._new_link(rpc.timeout))
+            if link is None:
+                return None
+            link.is_one_off = not is_needed and self._lanes is None
+        if isinstance(link, _Stream) and not link.takes_large and is_large(rpc):
+            with closing_on_error(link):
+                link.read_headers(_deadline(rpc))
+        return link if is_needed else self._if_it_takes_large(link)
+
     def _new_link(self, timeout: float | None) -> _Stream | _Lane:
         if (lanes := self._lanes) is None:
             return _Stream(partial(self._start, "RunSteps"))
         with lanes.asking():
             offer = self._send_once(Rpc(lanes.request, timeout))
         with link_errors():
-            return _Lane(*lanes.enter(offer, timeout))
+            lane = _Lane(*lanes.enter(offer, timeout))
+        lane.takes_large = offer.large_messages
+        return lane
 
 
 def _deadline(rpc: Rpc) -> float | None:

@@ -1,4 +1,4 @@
-"""Links: the long-lived streams and lanes that carry kernel calls."""
+"""Links: the long-lived streams and lanes that carry kernel calls and transfers."""
 
 import itertools
 import mmap
@@ -14,6 +14,7 @@ from mqa_client.errors import DeadlineExceeded, Unavailable, from_failure
 from mqa_client.transport.forks import LOCK
 from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.buffers import Buffer
 from mqa_client.wire.codecs import AttachmentCodec, SharedMemoryCodec, TensorCodec, decode
 from mqa_client.wire.steps import STEPS_PER_STREAM, LaneMemory, layer_tensor
 from mqa_client.wire.tensors import Array
@@ -26,7 +27,12 @@ class Link:
     """A stream or a lane. It carries one call at a time; calls in flight together get one each."""
 
     def __init__(self, memory: LaneMemory | None = None) -> None:
-        self._memory = None if memory is None else SharedMemoryCodec(memory.general)
+        self._memory = None if memory is None else memory.general
+        self.takes_large = False
+        """Whether the server is known to take transfers, and `large_messages`."""
+        self.is_one_off = False
+        """A stream for one large call. Kept idle, it would take one of `max_streams` for good."""
+        self._into: Array | None = None
         self._words = None
         """Of the memory for bound calls, if the server shares it."""
         if memory is not None and memory.bound is not None:
@@ -70,9 +76,10 @@ class Link:
     def disown(self) -> None:
         """In a forked child, lets go of the parent's link without disturbing it."""
 
-    def pack(self, rpc: Rpc, step: pb.Step | None) -> bytes:
+    def pack(self, rpc: Rpc, step: pb.Step | None) -> list[Buffer]:
         # 0 would mean no deadline.
         message = pb.RunStepsRequest(timeout=0 if rpc.timeout is None else max(rpc.timeout, 1e-9))
+        message.large_messages, self._into = True, rpc.into
         request = getattr(message, _CALL_FIELDS[rpc.request.DESCRIPTOR])
         request.CopyFrom(rpc.request)
         if step is not None:
@@ -83,7 +90,10 @@ class Link:
             message.bind, self._offered = offer.number, self._offered + 1
             with LOCK:
                 self.bindings[offer.number] = offer
-        return encode(message, request, rpc, self._memory or AttachmentCodec())
+        if self._memory is None:
+            return parts(message, request, rpc, AttachmentCodec())
+        codec = SharedMemoryCodec(self._memory, may_attach=self.takes_large)
+        return parts(message, request, rpc, codec)
 
     def _name(self, step: pb.Step, message: pb.RunStepsRequest) -> None:
         """Also opens the step, unless this link has carried it."""
@@ -94,23 +104,26 @@ class Link:
             message.open.CopyFrom(step)
         message.step = index
 
-    def pack_advance(self, bound: Any, step: pb.Step, timeout: float | None) -> bytes:
+    def pack_advance(self, bound: Any, step: pb.Step, timeout: float | None) -> list[Buffer]:
         self.bindings[bound.number] = None
         message = pb.RunStepsRequest(advance=bound.number, timeout=timeout)
         self._name(step, message)
-        return bytes(message.SerializeToString())
+        return [message.SerializeToString()]
 
-    def unpack_advance(self, bound: Any, data: bytes) -> Any:
+    def unpack_advance(self, bound: Any, data: Buffer) -> Any:
         """The call for the new step, or None. The general way will meet any error again."""
-        response = pb.RunStepsResponse.FromString(data)
+        response = pb.RunStepsResponse.FromString(bytes(data))
         if response.HasField("advanced"):
             self.bindings[bound.number] = bound.advanced(response.advanced.split_kv)
         elif response.HasField("failure"):
             self._steps = [None] * STEPS_PER_STREAM
         return self.bindings[bound.number]
 
-    def unpack(self, data: bytes) -> Any:
-        response, codec = decode(pb.RunStepsResponse, data)
+    def unpack(self, data: Buffer) -> Any:
+        """Without shared memory, `data` may lack an attachment that is already in `Rpc.into`."""
+        (response, codec), into, self._into = decode(pb.RunStepsResponse, data), self._into, None
+        if codec.memory is None:
+            codec.memory = self._memory or (None if into is None else into.data)
         outcome = getattr(response, response.WhichOneof("outcome") or "failure")
         if isinstance(outcome, pb.Failure):  # The server drops its steps if it cannot read a call.
             self._steps = [None] * STEPS_PER_STREAM
@@ -118,7 +131,7 @@ class Link:
             self._offer.binding = pb.Binding()
             self._offer.binding.CopyFrom(response.binding)  # A part would keep all of the response.
         self._offer = None
-        return with_tensors(outcome, self._memory or codec)
+        return with_tensors(outcome, codec, into)
 
 
 def close_all(links: list[Any]) -> None:
@@ -133,6 +146,15 @@ def raise_if_failed(outcome: tuple[Any, dict[str, Array]]) -> tuple[Any, dict[st
 
 
 @contextmanager
+def closing_on_error(link: Link) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        link.close()  # Its reply may still come, and would be taken for the next call's.
+        raise
+
+
+@contextmanager
 def link_errors() -> Iterator[None]:
     try:
         yield
@@ -142,13 +164,15 @@ def link_errors() -> Iterator[None]:
         raise Unavailable(f"the link to the server failed: {error}") from None
 
 
-def encode(message: Any, request: Any, rpc: Rpc, codec: TensorCodec) -> bytes:
+def parts(message: Any, request: Any, rpc: Rpc, codec: TensorCodec) -> list[Buffer]:
     """`request` is `message`, or the call inside it."""
     if rpc.tensors:
         codec.place((layer_tensor(request, name), x) for name, x in rpc.tensors.items())
-    return codec.encode(message)
+    return codec.parts(message)
 
 
-def with_tensors(reply: Any, codec: TensorCodec) -> tuple[Any, dict[str, Array]]:
+def with_tensors(
+    reply: Any, codec: TensorCodec, into: Array | None
+) -> tuple[Any, dict[str, Array]]:
     fields = reply.ListFields()
-    return reply, {f.name: codec.take(value) for f, value in fields if type(value) is pb.Tensor}
+    return reply, {f.name: codec.take(x, into) for f, x in fields if type(x) is pb.Tensor}

@@ -17,7 +17,7 @@ _RANDOM = random.SystemRandom()
 
 
 def is_write(rpc: Rpc) -> bool:
-    if rpc.tensors is None:
+    if not rpc.tensors or isinstance(rpc.request, _WRITES):
         return isinstance(rpc.request, _WRITES)
     return "append" in map(layer_tensor_owners(rpc.request.DESCRIPTOR).get, rpc.tensors)
 

@@ -1,4 +1,4 @@
-"""How a kernel call's tensors are sent: in its message, in an attachment, or in shared memory.
+"""How a call's tensors are sent: in its message, in an attachment, or in shared memory.
 
 Protobuf copies a `bytes` field several times at each end, which costs more than most kernels.
 """
@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.buffers import SMALL_BYTES, Buffer, copy_bytes
 from mqa_client.wire.tensors import DTYPES, Array, code_of, fill_tensor, flat_bytes
 
 Placements: TypeAlias = Iterable[tuple[pb.Tensor, Array]]
@@ -30,71 +31,96 @@ class TensorCodec:
         for tensor, array in tensors:
             fill_tensor(tensor, array)
 
-    def encode(self, message: Message) -> bytes:
-        return message.SerializeToString()
+    def parts(self, message: Message) -> list[Buffer]:
+        """The serialised message, if laid end to end. Attached tensors are not copied."""
+        return [message.SerializeToString()]
 
-    def take(self, tensor: pb.Tensor) -> Array:
-        """A writable copy of a tensor in a reply."""
+    def encode(self, message: Message) -> bytes:
+        return b"".join(self.parts(message))
+
+    def take(self, tensor: pb.Tensor, into: Array | None = None) -> Array:
+        """A writable copy of a tensor in a reply. `into` is flat uint8, of the tensor's size."""
         if self.memory is not None and tensor.HasField("region"):
             data = np.frombuffer(self.memory, np.uint8, tensor.region.size, tensor.region.offset)
         else:
             data = np.frombuffer(tensor.data, np.uint8)
-        return data.copy().view(DTYPES[tensor.dtype]).reshape(tensor.shape[:])
+        copy_bytes(into := np.empty_like(data) if into is None else into, data)
+        return into.view(DTYPES[tensor.dtype]).reshape(tensor.shape[:])
 
 
 class AttachmentCodec(TensorCodec):
-    """Writes the `attachment` field by hand, ahead of the message, in one copy."""
+    """Writes the `attachment` field by hand, ahead of the message."""
 
     def __init__(self, memory: memoryview | None = None) -> None:
         self.memory = memory
-        self._chunks: list[Any] = []
+        self._attached: list[Buffer] = []
         self._size = 0
 
     def place(self, tensors: Placements) -> None:
         for tensor, array in tensors:
             _set_region(tensor, array, self._size)
-            self._chunks.append(flat_bytes(array))
+            self._attached.append(flat_bytes(array).data)
             self._size += array.nbytes
 
-    def encode(self, message: Message) -> bytes:
-        head = _ATTACHMENT_TAG + _varint(self._size)
-        return b"".join([head, *self._chunks, message.SerializeToString()])
+    def parts(self, message: Message) -> list[Buffer]:
+        return [attachment_head(self._size), *self._attached, message.SerializeToString()]
 
 
 class SharedMemoryCodec(TensorCodec):
-    """A lane's memory. Tensors that do not fit stay in the message."""
+    """Places one message's tensors in a lane's memory.
 
-    memory: memoryview
+    If they do not fit, all are attached. For a peer that takes no attachment on a lane, those that
+    do not fit stay in the message.
+    """
 
-    def __init__(self, memory: memoryview) -> None:
-        self.memory = memory
+    def __init__(
+        self, shared: memoryview, attachment: memoryview | None = None, *, may_attach: bool = False
+    ) -> None:
+        self.memory = shared if attachment is None else attachment
+        self._shared = shared
+        self._may_attach = may_attach
+        self._writer = TensorCodec()
 
     def place(self, tensors: Placements) -> None:
-        offset = 0
+        tensors, shared, offset = list(tensors), self._shared, 0
+        if self._may_attach and sum(array.nbytes for _, array in tensors) > len(shared):
+            self._writer = AttachmentCodec()
+            self._writer.place(tensors)
+            return
         for tensor, array in tensors:
-            if (end := offset + array.nbytes) > len(self.memory):
+            if (end := offset + array.nbytes) > len(shared):
                 fill_tensor(tensor, array)
                 continue
-            # This costs nothing if the array already lies there.
-            self.memory[offset:end] = flat_bytes(array).data
+            if array.nbytes <= SMALL_BYTES:
+                shared[offset:end] = flat_bytes(array).data
+            else:
+                copy_bytes(np.frombuffer(shared[offset:end], np.uint8), flat_bytes(array))
             _set_region(tensor, array, offset)
             offset = end
 
+    def parts(self, message: Message) -> list[Buffer]:
+        return self._writer.parts(message)
 
-def decode(kind: type[Any], data: bytes) -> tuple[Any, TensorCodec]:
+
+def decode(kind: type[Any], data: Buffer) -> tuple[Any, TensorCodec]:
     """Parses a message. An attachment that was serialised first is read in place."""
-    attachment, rest = _split_attachment(data)
-    message = kind.FromString(rest)
+    attachment, rest = split_attachment(data)
+    message = kind.FromString(bytes(rest))
     if message.HasField("attachment"):
         attachment = memoryview(message.attachment)
         message.ClearField("attachment")
     return message, TensorCodec() if attachment is None else AttachmentCodec(attachment)
 
 
-def _split_attachment(data: bytes) -> tuple[memoryview | None, bytes]:
+def attachment_head(size: int) -> bytes:
+    """What stands before an attachment's bytes."""
+    return _ATTACHMENT_TAG + _varint(size)
+
+
+def split_attachment(data: Buffer) -> tuple[memoryview | None, Buffer]:
     """A length that is cut short or too long is left for protobuf to refuse."""
-    if data.startswith(_ATTACHMENT_TAG):
-        start, size = len(_ATTACHMENT_TAG), 0
+    start, size = len(_ATTACHMENT_TAG), 0
+    if data[:start] == _ATTACHMENT_TAG:
         for position, byte in enumerate(data[start : start + _LENGTH_BYTES]):
             size |= (byte & 0x7F) << 7 * position
             if byte < 0x80:

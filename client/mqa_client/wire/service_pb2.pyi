@@ -684,16 +684,21 @@ class Step(_message.Message):
     def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class RunStepsRequest(_message.Message):
-    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "bound_call", "advance", "bind", "attachment")
+    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "write", "import_blocks", "export_blocks", "bound_call", "advance", "bind", "large_messages", "chunk_of", "attachment")
     STEP_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
+    WRITE_FIELD_NUMBER: _ClassVar[int]
+    IMPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    EXPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BOUND_CALL_FIELD_NUMBER: _ClassVar[int]
     ADVANCE_FIELD_NUMBER: _ClassVar[int]
     BIND_FIELD_NUMBER: _ClassVar[int]
+    LARGE_MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_OF_FIELD_NUMBER: _ClassVar[int]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     step: int
     open: Step
@@ -701,11 +706,16 @@ class RunStepsRequest(_message.Message):
     logits: LogitsRequest
     select: SelectRequest
     attend: AttendRequest
+    write: WriteRequest
+    import_blocks: ImportBlocksRequest
+    export_blocks: ExportBlocksRequest
     bound_call: bytes
     advance: int
     bind: int
+    large_messages: bool
+    chunk_of: int
     attachment: bytes
-    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., bound_call: _Optional[bytes] = ..., advance: _Optional[int] = ..., bind: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., write: _Optional[_Union[WriteRequest, _Mapping]] = ..., import_blocks: _Optional[_Union[ImportBlocksRequest, _Mapping]] = ..., export_blocks: _Optional[_Union[ExportBlocksRequest, _Mapping]] = ..., bound_call: _Optional[bytes] = ..., advance: _Optional[int] = ..., bind: _Optional[int] = ..., large_messages: bool = ..., chunk_of: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("name", "offset", "strides")
@@ -742,26 +752,34 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class RunStepsResponse(_message.Message):
-    __slots__ = ("failure", "logits", "select", "attend", "bound_reply", "unbound", "advanced", "binding", "attachment")
+    __slots__ = ("failure", "logits", "select", "attend", "write", "import_blocks", "export_blocks", "bound_reply", "unbound", "advanced", "binding", "chunk_of", "attachment")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
+    WRITE_FIELD_NUMBER: _ClassVar[int]
+    IMPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    EXPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BOUND_REPLY_FIELD_NUMBER: _ClassVar[int]
     UNBOUND_FIELD_NUMBER: _ClassVar[int]
     ADVANCED_FIELD_NUMBER: _ClassVar[int]
     BINDING_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_OF_FIELD_NUMBER: _ClassVar[int]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     logits: LogitsResponse
     select: SelectResponse
     attend: AttendResponse
+    write: WriteResponse
+    import_blocks: ImportBlocksResponse
+    export_blocks: ExportBlocksResponse
     bound_reply: bytes
     unbound: bool
     advanced: Execution
     binding: Binding
+    chunk_of: int
     attachment: bytes
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., bound_reply: _Optional[bytes] = ..., unbound: bool = ..., advanced: _Optional[_Union[Execution, _Mapping]] = ..., binding: _Optional[_Union[Binding, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., write: _Optional[_Union[WriteResponse, _Mapping]] = ..., import_blocks: _Optional[_Union[ImportBlocksResponse, _Mapping]] = ..., export_blocks: _Optional[_Union[ExportBlocksResponse, _Mapping]] = ..., bound_reply: _Optional[bytes] = ..., unbound: bool = ..., advanced: _Optional[_Union[Execution, _Mapping]] = ..., binding: _Optional[_Union[Binding, _Mapping]] = ..., chunk_of: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class OpenLaneRequest(_message.Message):
     __slots__ = ("bound_calls", "tcp")
@@ -772,15 +790,17 @@ class OpenLaneRequest(_message.Message):
     def __init__(self, bound_calls: bool = ..., tcp: bool = ...) -> None: ...
 
 class OpenLaneResponse(_message.Message):
-    __slots__ = ("socket", "token", "size", "bound_offset", "port")
+    __slots__ = ("socket", "token", "size", "bound_offset", "large_messages", "port")
     SOCKET_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     BOUND_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LARGE_MESSAGES_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     socket: str
     token: bytes
     size: int
     bound_offset: int
+    large_messages: bool
     port: int
-    def __init__(self, socket: _Optional[str] = ..., token: _Optional[bytes] = ..., size: _Optional[int] = ..., bound_offset: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
+    def __init__(self, socket: _Optional[str] = ..., token: _Optional[bytes] = ..., size: _Optional[int] = ..., bound_offset: _Optional[int] = ..., large_messages: bool = ..., port: _Optional[int] = ...) -> None: ...

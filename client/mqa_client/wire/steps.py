@@ -3,10 +3,12 @@
 import mmap
 import socket
 import struct
+import time
 from functools import cache
 from typing import Any, NamedTuple
 
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.buffers import SMALL_BYTES, Buffer, allocate
 
 STEPS_PER_STREAM = 16
 MAX_ABANDONED = 1024
@@ -60,6 +62,28 @@ def frame(data: bytes) -> bytes:
     return FRAME_HEADER.pack(len(data)) + data
 
 
+def send_frame(peer: socket.socket, parts: list[Buffer], deadline: float | None = None) -> None:
+    """Large parts are sent from where they lie."""
+    waiting: list[Buffer] = [FRAME_HEADER.pack(sum(map(len, parts)))]
+    for part in parts:
+        if len(part) <= SMALL_BYTES:
+            waiting.append(part)
+        else:
+            for data in (b"".join(waiting), part):
+                _limit(peer, deadline)
+                peer.sendall(data)
+            waiting.clear()
+    _limit(peer, deadline)
+    peer.sendall(b"".join(waiting))
+
+
+def receive_message(peer: socket.socket, size: int, deadline: float | None = None) -> Buffer:
+    if size <= SMALL_BYTES:
+        return receive(peer, size)
+    receive_into(peer, message := allocate(size).data, deadline)
+    return message
+
+
 def receive(peer: socket.socket, size: int) -> bytes:
     chunks = []
     while size:
@@ -70,8 +94,10 @@ def receive(peer: socket.socket, size: int) -> bytes:
     return b"".join(chunks)
 
 
-def receive_into(peer: socket.socket, memory: memoryview) -> None:
+def receive_into(peer: socket.socket, memory: memoryview, deadline: float | None = None) -> None:
     while memory:
+        if deadline is not None:  # A bound call's reply is spared even this call.
+            _limit(peer, deadline)
         if not (size := peer.recv_into(memory)):
             raise ConnectionResetError("the other end closed the lane")
         memory = memory[size:]
@@ -80,3 +106,9 @@ def receive_into(peer: socket.socket, memory: memoryview) -> None:
 def frame_size(peer: socket.socket) -> int:
     size: int = FRAME_HEADER.unpack(receive(peer, FRAME_HEADER.size))[0]
     return size
+
+
+def _limit(peer: socket.socket, deadline: float | None) -> None:
+    """A socket's timeout starts anew with each call, and a large frame takes many."""
+    if deadline is not None:
+        peer.settimeout(max(deadline - time.monotonic(), 1e-9))

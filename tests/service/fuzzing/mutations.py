@@ -18,6 +18,7 @@ INTEGER_TYPES = {
     FieldDescriptor.TYPE_INT32: np.int32,
     FieldDescriptor.TYPE_INT64: np.int64,
     FieldDescriptor.TYPE_UINT64: np.uint64,
+    FieldDescriptor.TYPE_FIXED64: np.uint64,
 }
 MAX_ELEMENTS = 1 << 17
 
