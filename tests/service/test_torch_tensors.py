@@ -108,6 +108,24 @@ def test_queries_that_move_take_the_results_with_them(client, torch_client, devi
             assert_same_on(found, step.select(**call), unary.select(**call, **BATCH))
 
 
+def test_a_later_step_takes_over_only_a_binding_of_its_own_kind(
+    client, torch_client, device, messages
+):
+    bound, unary = caches_for(client, "select")
+    cache = opened_with(torch_client, bound)
+    for kind in ["torch", "numpy", "out"] * 2:
+        call = call_on(device, "select", 0)
+        expected = unary.select(**call, **BATCH)
+        if kind == "numpy":
+            call["q"] = as_array("q", call["q"])
+        out = torch.empty(2, 5, dtype=torch.int32, device=device) if kind == "out" else None
+        with cache.step(**BATCH) as step:
+            result = step.select(**call, out=out)
+        assert_same_on(torch.device("cpu") if kind == "numpy" else device, result, expected)
+        assert out is None or result.indices is out
+    assert messages["Select"] == 6 + 3
+
+
 def test_an_async_client_gives_tensors_and_fills_buffers(server, client, lane, device):
     _, unary = caches_for(client, "attend")
 
