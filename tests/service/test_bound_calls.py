@@ -243,9 +243,8 @@ def test_a_binding_is_dropped_if_its_number_has_gone_to_another(step, monkeypatc
 
     def accept_late(*arguments):
         monkeypatch.undo()
-        for _ in range(wire.BINDINGS_PER_LINK):
-            with step._cache.step(block_tables=[[0]], context_lens=[2]) as other:
-                logits(other, width=4)
+        for _ in range(wire.BINDINGS_PER_LINK):  # A step that had ended would pass its number on.
+            logits(step._cache.step(block_tables=[[0]], context_lens=[2]), width=4)
         return accept(*arguments)
 
     monkeypatch.setattr(client_steps, "accept", accept_late)
