@@ -83,11 +83,10 @@ def test_every_form_of_address_gives_its_host(address, host):
 
 
 @pytest.mark.parametrize("kind", [Client, AsyncClient])
-def test_a_bad_lane_is_refused_at_once(kind):
-    with pytest.raises(InvalidArgument, match="lane is 'TCP'; it must be False, True or 'tcp'"):
-        kind(lane="TCP")
+@pytest.mark.parametrize("spelling", ["tcp", "TCP"])
+def test_a_tcp_lane_to_a_unix_socket_is_refused_at_once(kind, spelling):
     with pytest.raises(InvalidArgument, match="lane is 'tcp', but address is 'unix:mqa'"):
-        kind("unix:mqa", lane="tcp")
+        kind("unix:mqa", lane=spelling)
 
 
 def test_whatever_is_true_or_false_still_chooses_shared_memory_or_none():

@@ -114,9 +114,8 @@ class TcpLanes:
 
 
 def lanes_for(lane: object, address: str, access: Access) -> SharedLanes | TcpLanes | None:
-    if isinstance(lane, str) and lane:
-        if lane != "tcp":
-            raise InvalidArgument(f"lane is {lane!r}; it must be False, True or 'tcp'")
+    # Release 0.1.0 takes any true value, such as "1" from the environment, for shared memory.
+    if isinstance(lane, str) and lane.strip().lower() == "tcp":
         return TcpLanes(address, access)
     return SharedLanes() if lane else None
 
