@@ -5,6 +5,7 @@ that depends only on shapes, strides and options, so a call that repeats them ca
 a list of launches, in which each pointer is an offset from an argument or from scratch memory.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ _SCRATCH = -1
 """Its address comes after those of the arguments."""
 
 _recorder: ContextVar["_Recorder | None"] = ContextVar("recorder", default=None)
+_one_at_a_time = threading.Lock()
+"""A dispatch mode saves and restores global flags. Two that overlap turn `torch.compile` off."""
 
 
 class _Arguments(NamedTuple):
@@ -61,7 +64,7 @@ def record(call: Callable[[], None], tensors: Sequence[torch.Tensor]) -> Recordi
     recorder = _Recorder(tensors)
     token = _recorder.set(recorder)
     try:
-        with recorder:
+        with _one_at_a_time, recorder:
             call()
     finally:
         _recorder.reset(token)

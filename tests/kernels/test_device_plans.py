@@ -109,6 +109,21 @@ def test_attention_follows_its_tensors(target, form, options):
         torch.testing.assert_close(actual.lse.double(), expected.lse, rtol=0, atol=2e-3)
 
 
+@pytest.mark.parametrize("form", STEPS)
+def test_a_plan_follows_views_of_wider_buffers(target, form):
+    cache, tables = random_index_cache(INDEX, [300, 70, 40], target.device)
+    (q, weights), given = index_queries(target.device), [tables, *map(torch.tensor, STEPS[form][0])]
+    buffers = [x.new_zeros((*x.shape[:-1], x.shape[-1] + 1), device=target.device) for x in given]
+    views = [buffer[..., :-1] for buffer in buffers]
+    rows = rows_of(mqa.DeviceRows, form, *views)
+    plan = mqa.plan_logits(cache, rows, heads=16, width=300, backend=target.backend)
+    for view, values in zip(views, given, strict=True):
+        view.copy_(values)
+    plan.update()
+    expected = mqa.reference_logits(q, weights, cache, rows_of(mqa.Rows, form, *given), 300)
+    assert_logits(mqa.mqa_logits(q, weights, cache, plan), expected, target.logits_tolerance)
+
+
 def test_a_wrong_max_query_len_costs_only_speed(triton_target):
     cache, tables = random_kv_cache(KV, [40], triton_target.device)
     batch = [torch.as_tensor(x, device=triton_target.device) for x in (tables, [40], [0, 5])]
@@ -200,6 +215,24 @@ def test_hostile_values_stay_in_bounds(kernel_target, form):
         for plan in attending:
             out = torch.full((6, 16, 32), torch.nan, device=device)
             assert not mqa.attend(q.half(), kv, plan, out=out).output.any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "planner"),
+    [(mqa.IndexCache, INDEX, mqa.plan_logits), (mqa.KVCache, KV, mqa.plan_attention)],
+)
+def test_every_block_id_is_bad_in_an_empty_cache(triton_target, kind, layout, planner):
+    device, message = triton_target.device, r"block_tables\[0, 0\] is 0; it must be from 0 to -1"
+    blocks = torch.zeros(0, layout.block_bytes, dtype=torch.uint8, device=device)
+    cache, options = kind.from_blocks(layout, blocks), {"heads": 16, "backend": "triton"}
+    batch = [torch.tensor(x, device=device) for x in ([[0]], [5])]
+    plan = planner(cache, mqa.DeviceRows.decode(*batch), **options)
+    assert_within_bounds(plan)
+    assert next(plan.work()).host_rows().end.tolist() == [0]
+    with pytest.raises(mqa.InvalidArgument, match=message):
+        plan.check()
+    with pytest.raises(mqa.InvalidArgument, match=message):
+        planner(cache, mqa.Rows.decode(*batch), **options)
 
 
 def test_hostile_slots_are_skipped_and_a_repeated_one_harms_no_other(triton_target):

@@ -1,9 +1,11 @@
 """A replay makes the launches that the call itself would, on other tensors of the same shapes."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import mqa_kernels as mqa
 from mqa_kernels import operators
@@ -51,6 +53,26 @@ def test_a_call_that_does_anything_else_is_not_replayed(step, mode):
 
 
 STRANGER = torch.zeros(1)
+
+
+def test_two_threads_that_record_leave_no_dispatch_mode_behind():
+    """While PyTorch believes that one is active, `torch.compile` compiles nothing."""
+    entered, first_is_done = threading.Event(), threading.Event()
+
+    def second():
+        entered.set()
+        first_is_done.wait(10)
+
+    def first():
+        thread.start()
+        entered.wait(0.2)
+
+    thread = threading.Thread(target=record, args=(second, [STRANGER]))
+    record(first, [STRANGER])
+    first_is_done.set()
+    thread.join()
+    assert entered.is_set()
+    assert not is_in_torch_dispatch_mode()
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from mqa_kernels.device import Backend, Device
 from mqa_kernels.indexer import backends
 from mqa_kernels.indexer.segments import Ranges, Segments, Selection, empty_selection
 from mqa_kernels.indexer.settings import indexer_settings
-from mqa_kernels.planning.batch import Batch, BatchShape
+from mqa_kernels.planning.batch import NO_CACHE, Batch, BatchShape
 from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.plan import Plan, Spec
 from mqa_kernels.planning.rows import Rows
@@ -51,7 +51,7 @@ def top_k_into(
         backend=device.backend(backend),
         shape=shape,
         block_size=1,
-        num_blocks=0,
+        num_blocks=NO_CACHE,
         keys_name="the width of logits",
     )
     plan = Plan.of(Spec(batch=batch, layout=None, heads=0, split_kv=0, counts=()), rows)

@@ -16,6 +16,8 @@ from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.rows import MAX_CONTEXT, TABLE_PADDING, Rows
 from mqa_kernels.planning.schedule import Division
 
+NO_CACHE = -1
+
 _PREFILL_ROWS = 2048
 """So many rows are a prefill, even if each comes with its own copy of the table."""
 
@@ -98,7 +100,7 @@ class Batch:
     shape: BatchShape
     block_size: int
     num_blocks: int
-    """0 if no cache is read, as in top-k."""
+    """`NO_CACHE` for top-k. 0 is a cache, in which every block id is bad."""
     divisions: tuple[Division, ...] = ()
     has_items: bool = True
     """Otherwise the kernel finds its own work in the rows."""
@@ -116,6 +118,10 @@ class Batch:
         """Otherwise the host checks the rows, and nothing divides them."""
         is_gpu = self.device.torch_device.type != "cpu"
         return self.backend != "torch" and (is_gpu or is_interpreted())
+
+    @property
+    def reads_cache(self) -> bool:
+        return self.num_blocks != NO_CACHE
 
     @property
     def is_softmax(self) -> bool:
@@ -147,7 +153,7 @@ class Batch:
 
     def _shapes(self) -> Iterator[tuple[int, ...]]:
         shape, item = self.shape, len(Item._fields)
-        keys = -(-shape.max_keys // TABLE_PADDING) * TABLE_PADDING if self.num_blocks else 0
+        keys = -(-shape.max_keys // TABLE_PADDING) * TABLE_PADDING if self.reads_cache else 0
         yield len(self.divisions), len(Counts._fields)
         yield (shape.sequences + 1,)
         yield shape.rows, len(Row._fields)

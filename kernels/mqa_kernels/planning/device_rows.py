@@ -45,7 +45,7 @@ class DeviceRows:
         next_n = rows_per_sequence(num_rows, batch)
         if context_lens.ndim == 2:
             _check("context_lens", context_lens, batch, next_n if batch else "next_n")
-            lengths = {"row_ends": context_lens.flatten()}
+            lengths = {"row_ends": context_lens}  # Not flattened: that might copy.
         else:
             _check("context_lens", context_lens, batch)
             lengths = {"context_lens": context_lens}

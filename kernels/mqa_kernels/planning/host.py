@@ -34,7 +34,7 @@ def upload(rows: Rows, batch: Batch) -> DeviceRows:
 def download(rows: DeviceRows, batch: Batch) -> Rows:
     """Waits for the device. Raises what `Rows` would, and for a row that ends too late."""
     found = _rows(rows, batch)
-    if batch.num_blocks:
+    if batch.reads_cache:
         found = checked(found, batch)
     check_int(batch.keys_name, batch.shape.max_keys, found.longest, MAX_CONTEXT)
     if batch.relative_width:
@@ -82,7 +82,7 @@ def _rows(rows: DeviceRows, batch: Batch) -> Rows:
     if rows.row_ends is None:
         raise InvalidArgument("rows has neither context_lens nor row_ends; it must have one")
     if tables is not None and rows.row_starts is None:
-        return Rows.decode(tables, rows.row_ends.view(len(tables), count // max(1, len(tables))))
+        return Rows.decode(tables, rows.row_ends, count)
     ends = host_indices("row_ends", rows.row_ends)
     starts = 0 * ends if rows.row_starts is None else host_indices("row_starts", rows.row_starts)
     if batch.clamps_ranges:

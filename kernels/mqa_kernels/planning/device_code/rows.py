@@ -36,7 +36,7 @@ def rows_kernel(
     num_rows: tl.int32,
     next_n: tl.int32,
     block_size: tl.int32,
-    num_blocks: tl.int32,
+    num_blocks: tl.int32,  # Negative if no cache is read.
     max_keys: tl.int32,
     max_span: tl.int32,
     window: tl.int32,
@@ -78,7 +78,7 @@ def rows_kernel(
             low = tl.minimum(tl.min(lows), high)
 
     agreeing = high * 0
-    if num_blocks > 0 and high > 0:
+    if num_blocks >= 0 and high > 0:
         table, pool = tables + sequence * table_width, (block_size, num_blocks)
         agreeing = _copy_table(table, block_tables, table_stride, sequence, low, high, pool, CONFIG)
     has_keys = agreeing != BAD_BLOCK
