@@ -1,6 +1,7 @@
 """`mqa-server serve`"""
 
 import faulthandler
+import gc
 import logging
 import os
 import re
@@ -163,6 +164,9 @@ def serve(
             config = Config(**{field.name: context.params[field.name] for field in fields(Config)})
             server = Server(config)
         with server:
+            # A full collection would visit all that torch has made, and stall every call for it.
+            gc.collect()
+            gc.freeze()
             if host not in _LOOPBACK and token_file is None and tls_client_ca_file is None:
                 log.warning("anyone who can reach the port can read and change the caches")
             threading.Event().wait()

@@ -17,8 +17,10 @@ Array: TypeAlias = npt.NDArray[Any]
 Bytes: TypeAlias = Any
 """bytes, a memoryview or a flat uint8 array."""
 
-STAGING_BYTES = 4 << 20
+STAGING_BYTES = 2 << 20
 """Larger copies go in chunks of this size, between which other calls may run."""
+DIRECT_BYTES = 4 << 20
+"""The same for a lane's transfers, whose chunks take no copy on the host."""
 
 
 class TensorType(NamedTuple):
@@ -164,7 +166,7 @@ class Staging:
 
 def _copy_in_chunks(target: torch.Tensor, source: torch.Tensor, pause: Callable[[], None]) -> None:
     """Each chunk's copy has finished before the pause that follows it."""
-    for low in range(0, len(source), STAGING_BYTES):
+    for low in range(0, len(source), DIRECT_BYTES):
         if low:
             pause()
-        target[low : low + STAGING_BYTES].copy_(source[low : low + STAGING_BYTES])
+        target[low : low + DIRECT_BYTES].copy_(source[low : low + DIRECT_BYTES])

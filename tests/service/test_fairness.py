@@ -144,7 +144,7 @@ def test_a_large_transfer_pauses_between_its_chunks(serve, monkeypatch):
         )
         blocks = np.random.default_rng(0).integers(256, size=(1500, 8448), dtype=np.uint8)
         cache.import_blocks(layer=0, block_ids=range(1500), blocks=blocks)
-        assert len(pauses) == 3
+        assert len(pauses) == 6
         np.testing.assert_array_equal(cache.export_blocks(layer=0, block_ids=range(1500)), blocks)
 
 

@@ -210,7 +210,7 @@ def test_a_lanes_blocks_are_not_staged_and_pause_between_chunks(server, client, 
         cache = own.create_index_cache("index", layers=1, num_blocks=1500)
         cache.import_blocks(layer=0, block_ids=range(1500), blocks=random_blocks(1500))
         cache.export_blocks(layer=0, block_ids=range(1500))
-    assert pauses == [1500 * BLOCK_BYTES // staging.STAGING_BYTES] * 2
+    assert pauses == [1500 * BLOCK_BYTES // staging.DIRECT_BYTES] * 2
 
 
 @pytest.mark.gpu
