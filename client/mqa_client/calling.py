@@ -65,7 +65,8 @@ class Connected(Protocol):
 P = ParamSpec("P")
 T = TypeVar("T")
 Self = TypeVar("Self", bound=Connected)
-Call: TypeAlias = Generator[Rpc, Any, T]
+Call: TypeAlias = Generator[Rpc | Iterator[Rpc], Any, T]
+"""A call may also yield several RPCs at once, which can run in any order and get no reply."""
 
 
 def blocking(call: Callable[Concatenate[Self, P], Call[T]]) -> Callable[Concatenate[Self, P], T]:
@@ -112,11 +113,13 @@ def in_halves(rpcs: Call[T], connection: Connection) -> Generator[None, None, T]
     return result
 
 
-def _sender(connection: Connection) -> Callable[[Rpc], Any]:
+def _sender(connection: Connection) -> Callable[[Rpc | Iterator[Rpc]], Any]:
     """Sends one call's RPCs, which share one deadline."""
     started = time.monotonic()
 
-    def send(rpc: Rpc) -> Any:
+    def send(rpc: Rpc | Iterator[Rpc]) -> Any:
+        if not isinstance(rpc, Rpc):
+            return connection.send_all(rpc, send)  # type: ignore[attr-defined]  # Not in a step.
         timeout = connection.timeout if rpc.timeout is None else rpc.timeout
         if timeout is not None and not (isinstance(timeout, int | float | Real) and timeout >= 0):
             raise InvalidArgument(f"timeout is {timeout!r}; it must be 0 or more seconds, or inf")

@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import tempfile
+import threading
 from contextlib import ExitStack, contextmanager
 
 import grpc
@@ -110,6 +111,35 @@ def test_the_asyncio_client_moves_blocks_too(server, client, requests, lane):
     np.testing.assert_array_equal(asyncio.run(move()), blocks)
     np.testing.assert_array_equal(plain_export(server, owner, range(600)), blocks)
     assert len(requests) == 2
+
+
+@both_lanes
+@pytest.mark.parametrize("kind", [Client, AsyncClient])
+def test_a_transfer_takes_two_lanes_and_stops_at_an_error(with_lanes, monkeypatch, lane, kind):
+    blocks, where = random_blocks(20), {"layer": 0, "block_ids": range(20)}
+    prepare, together, seen = transfers.ImportBlocks.prepare, threading.Barrier(2), []
+
+    def meeting(*arguments):
+        seen.append(together.wait(20))
+        return prepare(*arguments)
+
+    async def done(result):
+        return await result if kind is AsyncClient else result
+
+    async def move(client):
+        cache = await done(client.create_index_cache("index", layers=1, num_blocks=20))
+        assert cache.info.blocks_per_transfer == 2
+        await done(cache.import_blocks(**where, blocks=blocks))
+        with pytest.raises(InvalidArgument, match="block_format_version is 2"):
+            await done(cache.import_blocks(**where, blocks=~blocks, block_format_version=2))
+        np.testing.assert_array_equal(await done(cache.export_blocks(**where)), blocks)
+        assert metric(server, "mqa_streams") == 2
+        await done(client.close())
+
+    monkeypatch.setattr(transfers.ImportBlocks, "prepare", meeting)
+    with with_lanes(max_reply_bytes=20_000) as server:
+        asyncio.run(move(kind(server.address, lane=lane)))
+    assert len(seen) == 10 + 2
 
 
 @every_path

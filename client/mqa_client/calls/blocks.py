@@ -1,6 +1,6 @@
 """The calls that a cache of any family has."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -86,7 +86,8 @@ def import_blocks(
             f"blocks is {data.dtype} {list(data.shape)}; "
             f"it must be {len(ids)} blocks of {size} bytes"
         )
-    for chunk in _chunks(self, len(ids)):
+
+    def rpc(chunk: slice) -> Rpc:
         request = build(
             pb.ImportBlocksRequest,
             cache=self._layer(layer),
@@ -95,7 +96,9 @@ def import_blocks(
             layout=layout,
             block_format_version=block_format_version,
         )
-        yield Rpc(request, timeout, {"blocks": flat_bytes(data[chunk]).reshape(-1, size)})
+        return Rpc(request, timeout, {"blocks": flat_bytes(data[chunk]).reshape(-1, size)})
+
+    yield _in_chunks(self, len(ids), rpc)
 
 
 def export_blocks(
@@ -117,11 +120,14 @@ def export_blocks(
     ids = _block_ids(self, block_ids)
     shape = len(ids), self.info.block_bytes
     blocks = np.empty(shape, np.uint8) if out is None else _checked_out(out, shape)
-    for chunk in _chunks(self, len(ids)):
+
+    def rpc(chunk: slice) -> Rpc:
         request = build(
             pb.ExportBlocksRequest, cache=self._layer(layer), block_ids=ids[chunk], layout=layout
         )
-        yield Rpc(request, timeout, {}, into=blocks[chunk].reshape(-1))
+        return Rpc(request, timeout, {}, into=blocks[chunk].reshape(-1))
+
+    yield _in_chunks(self, len(ids), rpc)
     return Blocks(blocks, in_layout(self.info.spec, layout), self.info.block_format_version)
 
 
@@ -185,7 +191,9 @@ def _checked_out(out: object, shape: tuple[int, int]) -> Array:
     return np.asarray(out)
 
 
-def _chunks(cache: Resident, blocks: int) -> list[slice]:
-    """At least one, so that even an empty transfer detects a stale handle."""
+def _in_chunks(cache: Resident, blocks: int, rpc: Callable[[slice], Rpc]) -> Rpc | Iterator[Rpc]:
+    """At least one request, so that even an empty transfer detects a stale handle."""
     step = cache.info.blocks_per_transfer
-    return [slice(first, first + step) for first in range(0, max(blocks, 1), step)]
+    if blocks <= step:
+        return rpc(slice(None))
+    return (rpc(slice(first, first + step)) for first in range(0, blocks, step))

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from mqa_client.calling import Rpc, typed_errors
 from mqa_client.errors import Unavailable
 from mqa_client.transport.base import Flight, Transport, is_large, unary_reply
 from mqa_client.transport.links import Link, closing_on_error, link_errors, raise_if_failed
+from mqa_client.transport.overlap import send_overlapped_async
 from mqa_client.transport.retries import Retries
 from mqa_client.wire import LARGE_MESSAGES, REQUEST_ID, chunks
 from mqa_client.wire import bound as wire
@@ -156,6 +157,13 @@ class AsyncTransport(Transport[_Stream | _Lane]):
             async with asyncio.timeout(timeout):
                 reply = await link.exchange(link.pack_advance(bound, step, timeout))
             return link.unpack_advance(bound, reply)
+
+    async def send_all(self, rpcs: Iterator[Rpc], send: Callable[[Rpc], Any]) -> None:
+        if self._lanes is not None:
+            await send_overlapped_async(rpcs, send)
+        else:
+            for rpc in rpcs:
+                await send(rpc)
 
     async def finish(self, flight: Flight) -> Any:
         left = None if flight.deadline is None else flight.deadline - time.monotonic()

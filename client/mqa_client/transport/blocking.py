@@ -26,6 +26,7 @@ from mqa_client.transport.links import (
     link_errors,
     raise_if_failed,
 )
+from mqa_client.transport.overlap import send_overlapped
 from mqa_client.transport.retries import Retries
 from mqa_client.wire import LARGE_MESSAGES, chunks
 from mqa_client.wire import bound as wire
@@ -227,6 +228,13 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             yield
             self._pause(retries := Retries(rpc, self.retries), error)
         return self.send(rpc, step, retries)
+
+    def send_all(self, rpcs: Iterator[Rpc], send: Callable[[Rpc], object]) -> None:
+        if self._lanes is not None:
+            send_overlapped(rpcs, send)
+        else:
+            for rpc in rpcs:
+                send(rpc)
 
     def _pause(self, retries: Retries, error: grpc.RpcError | Unavailable) -> None:
         if self.is_closed:
