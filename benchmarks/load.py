@@ -110,6 +110,7 @@ def _prefill(address: str, path: str, started: Event, calls: int) -> None:
         started.set()
         for _ in range(calls):
             load.cache.select(layer=0, **call, **batch)
+        started.clear()  # Deleting the cache is no part of a prefill.
 
 
 def decode_beside_prefill(address: str, path: str) -> dict[str, str]:
@@ -125,7 +126,7 @@ def decode_beside_prefill(address: str, path: str) -> dict[str, str]:
         for _ in range(10):
             call()
         started.wait(60)
-        while prefill.is_alive() and len(times) < 100_000:
+        while started.is_set() and prefill.is_alive():
             before = time.perf_counter()
             call()
             times.append((time.perf_counter() - before) * 1e3)
