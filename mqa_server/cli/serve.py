@@ -162,10 +162,11 @@ def serve(
                 with naming("cpu", cpus):
                     os.sched_setaffinity(0, cpus)  # Threads started later inherit it.
             config = Config(**{field.name: context.params[field.name] for field in fields(Config)})
+            # A full collection would visit all that torch has made, and stall every call for it.
+            gc.freeze()
             server = Server(config)
         with server:
-            # A full collection would visit all that torch has made, and stall every call for it.
-            gc.collect()
+            gc.collect()  # Garbage from the warm-up may hold memory on the device.
             gc.freeze()
             if host not in _LOOPBACK and token_file is None and tls_client_ca_file is None:
                 log.warning("anyone who can reach the port can read and change the caches")
