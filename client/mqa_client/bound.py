@@ -5,7 +5,6 @@ This runs for every layer, where each Python call counts.
 
 import copy
 import struct
-from collections.abc import Hashable
 from time import perf_counter
 from typing import Any
 
@@ -23,10 +22,6 @@ _read_reply = wire.REPLY.unpack_from
 
 class Bound:
     """A call that the server has checked and planned, for one step and on one link."""
-
-    shape: Hashable
-    connection: Any
-    """Its step's."""
 
     def __init__(self, offer: Offer, result: Any) -> None:
         assert offer.binding is not None

@@ -57,8 +57,8 @@ class Resident(Source):
     def __init__(self, connection: Connection, info: CacheInfo) -> None:
         self._connection = connection
         self._handle = pb.CacheHandle(name=info.name, epoch=info.epoch)
-        self._bound: list[Any] = []
-        """Its steps' bound calls, oldest first. Later steps take them over."""
+        self._bound: list[tuple[Any, Hashable, _StepConnection]] = []
+        """Bound calls with their shapes and steps, oldest first. Later steps take them over."""
         self.info = info
 
     def __repr__(self) -> str:

@@ -101,7 +101,7 @@ def _limit(arguments: dict[str, Any]) -> float | None:
 
 
 def _of_ended_steps(step: Step, shape: Hashable) -> list[Bound]:
-    return [x for x in step._cache._bound if x.connection.step is None and x.shape == shape]
+    return [x for x, its, owner in step._cache._bound if owner.step is None and its == shape]
 
 
 def take_over(step: Step, shape: Hashable, arguments: dict[str, Any]) -> Flight | None:
@@ -135,10 +135,10 @@ def _resume(
 
 
 def _keep(step: Step, shape: Hashable, bound: Bound) -> None:
-    bound.shape, bound.connection = shape, step._connection
     # The newest comes first: the others were busy, perhaps with another step.
     step._bound[shape] = [bound, *(x for x in step._bound.get(shape, ()) if x.is_held)]
-    step._cache._bound = [*(x for x in step._cache._bound if x.is_held), bound]
+    held = (entry for entry in step._cache._bound if entry[0].is_held)
+    step._cache._bound = [*held, (bound, shape, step._connection)]
 
 
 def finish(flight: Flight, transport: Any) -> Any:

@@ -83,8 +83,9 @@ def check_chunks_do_not_show(call, plan):
 @pytest.mark.parametrize("split_kv", [1, 2])
 def test_attention_in_chunks(target, small_device, split_kv):
     layout = mqa.KVLayout(kv_heads=2, head_dim=64, block_size=64, dtype=torch.float16)
-    cache, tables = random_kv_cache(layout, [170, 70, 3], target.device)
-    rows = mqa.Rows.prefill(tables, [170, 70, 3], [0, 100, 101, 102])
+    # Only rows past the first tile are split, and the interpreter is slow to merge them.
+    cache, tables = random_kv_cache(layout, [100, 170, 3], target.device)
+    rows = mqa.Rows.prefill(tables, [100, 170, 3], [0, 100, 101, 102])
     plan = mqa.plan_attention(
         cache, rows, heads=16, split_kv=split_kv, backend=target.backend, device=small_device
     )

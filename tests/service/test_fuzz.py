@@ -165,9 +165,9 @@ def test_a_transfer_has_one_outcome_alone_and_on_a_lane(victim, random):
     request = mutant(random, victim, name, changes=1)
     alone = victim.call(name, request.SerializeToString())
     if not any(tensor.HasField("region") for tensor in layer_tensors(request).values()):
-        with victim.lane() as (send, lane):
-            message = move_tensors(pb.RunStepsRequest(**{field: request}), lane)
-            assert send(lane.encode(message)) == alone
+        with victim.link("lane") as link:
+            message = move_tensors(pb.RunStepsRequest(**{field: request}), link.codec)
+            assert victim.send(link, link.codec.encode(message)) == alone
 
 
 @pytest.mark.parametrize("path", ["stream", "lane"])
