@@ -1,9 +1,11 @@
 """After its first layer, a step's call is a header and its tensors, on every kind of link."""
 
 import asyncio
+import mmap
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import torch
 
 from mqa_client import AsyncClient, Client, DeadlineExceeded, InvalidArgument, StaleHandle
 from mqa_client import steps as client_steps
+from mqa_client.transport import links
 from mqa_client.wire import bound as wire
 from tests.service.binding import (
     LAYERS,
@@ -249,3 +252,24 @@ def test_a_binding_is_dropped_if_its_number_has_gone_to_another(step, monkeypatc
 
     monkeypatch.setattr(client_steps, "accept", accept_late)
     assert logits(step, width=4) == logits(step, width=4) == [1, 2, 3, -np.inf]
+
+
+def test_calls_that_bind_together_share_their_links_memory(server, client, monkeypatch):
+    """Mapping memory gives up the GIL, so another thread can make a whole call meanwhile."""
+    cache = client.create_index_cache("index", layers=2, num_blocks=2)
+    cache.write(layer=0, keys=keys_with_logits(1, 2, 3), slots=range(3))
+    new_memory = mmap.mmap
+
+    def map_after_another_call(*arguments, **options):
+        monkeypatch.undo()
+        assert [logits(short), logits(short)] == [[1, 2]] * 2
+        return new_memory(*arguments, **options)
+
+    with Client(server.address, lane="tcp") as own:
+        cache = own.index_cache("index")
+        long, short = (cache.step(block_tables=[[0]], context_lens=[n]) for n in (3, 2))
+        monkeypatch.setattr(
+            links, "mmap", SimpleNamespace(**vars(mmap) | {"mmap": map_after_another_call})
+        )
+        for _ in range(3):
+            assert [logits(long), logits(short)] == [[1, 2, 3], [1, 2]]

@@ -13,7 +13,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mqa_client import AsyncClient, Client, DeadlineExceeded, InvalidArgument, ResourceExhausted
+from mqa_client import (
+    AsyncClient,
+    Client,
+    DeadlineExceeded,
+    InvalidArgument,
+    ResourceExhausted,
+    Unavailable,
+)
 from mqa_client.wire import SERVICE, chunks
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.buffers import copy_bytes
@@ -21,7 +28,7 @@ from mqa_client.wire.codecs import AttachmentCodec, SharedMemoryCodec, decode
 from mqa_client.wire.tensors import encode_tensor
 from mqa_server.engine import staging
 from mqa_server.operations import transfers
-from mqa_server.transport import service, streams
+from mqa_server.transport import lanes, service, streams
 from tests.service.support import busy_device, index_call, keys_with_logits, metric, wait_until
 from tests.service.test_lanes import exchange, lane_to
 
@@ -318,6 +325,45 @@ def test_a_transfer_needs_no_free_stream_and_keeps_none_for_grpc(with_lanes, req
         np.testing.assert_array_equal(cache.export_blocks(**where), blocks)
         wait_until(lambda: metric(server, "mqa_streams") == bool(lane))
     assert [name for name, _ in requests] == ["export_blocks"]
+
+
+@both_lanes
+def test_a_transfer_is_unary_if_the_last_lane_goes_to_another(with_lanes, monkeypatch, lane):
+    """Two that ask together both get a ticket for it, as do the two lanes of one transfer."""
+    issue = lanes.Lanes._issue
+
+    def issue_and_lose_the_room(*arguments, **options):
+        open_streams._limit = 1
+        ticket = issue(*arguments, **options)
+        open_streams._limit = 0
+        return ticket
+
+    async def write_async():
+        async with AsyncClient(server.address, lane=lane) as own:
+            cache = await own.index_cache("index")
+            await cache.write(layer=0, keys=keys_with_logits(3), slots=[2])
+
+    with with_lanes() as server, Client(server.address, lane=lane, retries=0) as own:
+        open_streams = server._streams
+        monkeypatch.setattr(lanes.Lanes, "_issue", issue_and_lose_the_room)
+        cache = own.create_index_cache("index", layers=1, num_blocks=2)
+        cache.write(layer=0, keys=keys_with_logits(1, 2), slots=[0, 1])
+        asyncio.run(write_async())
+        with pytest.raises(Unavailable, match="did not take the ticket"):
+            cache.logits(**index_call())
+        monkeypatch.undo()
+        open_streams._limit = 1
+        assert cache.logits(**index_call()).logits.tolist() == [[1, 2, 3]]
+
+
+def test_a_transfer_works_where_the_lanes_folder_is_not_shared(serve, tmp_path):
+    """As in release 0.1.0, whose transfers were all unary."""
+    with serve(lane_dir=tmp_path) as server, Client(server.address, lane=True) as own:
+        next(tmp_path.glob("*.sock")).unlink()
+        cache = own.create_index_cache("index", layers=1, num_blocks=2)
+        blocks = np.full((1, BLOCK_BYTES), 7, np.uint8)
+        cache.import_blocks(layer=0, block_ids=[1], blocks=blocks)
+        np.testing.assert_array_equal(cache.export_blocks(layer=0, block_ids=[1]), blocks)
 
 
 @every_path

@@ -211,6 +211,7 @@ class AsyncTransport(Transport[_Stream | _Lane]):
             return _Stream(self._start("RunSteps"))
         with lanes.asking():
             offer = await self._send_once(Rpc(lanes.request, None))
-        lane = _Lane(*await lanes.enter_async(offer))
+        with link_errors():
+            lane = _Lane(*await lanes.enter_async(offer))
         lane.takes_large = offer.large_messages
         return lane

@@ -225,6 +225,10 @@ class Transport(Generic[L]):
         except grpc.RpcError as error:
             if is_needed or error.code().name not in ("RESOURCE_EXHAUSTED", "INVALID_ARGUMENT"):
                 raise
+        except Unavailable as error:
+            # A port that stays silent is an error, as every request would wait for it again.
+            if is_needed or not isinstance(error.__cause__, ConnectionError):
+                raise
 
     def _if_it_takes_large(self, link: L) -> L | None:
         if link.takes_large:

@@ -110,7 +110,7 @@ class TcpLanes:
             if isinstance(error, TimeoutError) and seconds < HANDSHAKE_SECONDS:
                 raise  # The call's own deadline.
             reason = str(error) or "timed out"
-            raise Unavailable(f"the lane's port, {offer.port} of {self._host}: {reason}") from None
+            raise Unavailable(f"the lane's port, {offer.port} of {self._host}: {reason}") from error
 
 
 def lanes_for(lane: object, address: str, access: Access) -> SharedLanes | TcpLanes | None:

@@ -6,7 +6,6 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 from mqa_client.calling import Offer, Rpc
@@ -33,10 +32,13 @@ class Link:
         self.is_one_off = False
         """A stream for one large call. Kept idle, it would take one of `max_streams` for good."""
         self._into: Array | None = None
-        self._words = None
-        """Of the memory for bound calls, if the server shares it."""
-        if memory is not None and memory.bound is not None:
-            self.bound_memory, self._words = memory.bound, memory.bound.cast("I")
+        shared = None if memory is None else memory.bound
+        self.bound_memory = shared or memoryview(
+            mmap.mmap(-1, wire.MEMORY_BYTES, access=mmap.ACCESS_COPY)
+        )
+        """Its pages cost nothing until they are used."""
+        self._words = None if shared is None else shared.cast("I")
+        """Of `bound_memory`, if the server shares it."""
         self.bindings: list[Any] = [None] * wire.BINDINGS_PER_LINK
         self.fences = itertools.count(secrets.randbits(62) + 1)
         self._offered = self._sequence = 0
@@ -46,10 +48,6 @@ class Link:
         self.pid = os.getpid()
         self.unpin: Callable[[], object] | None = None
         """Set once `bound_memory` has been pinned for a GPU."""
-
-    @cached_property
-    def bound_memory(self) -> memoryview:
-        return memoryview(mmap.mmap(-1, wire.MEMORY_BYTES, mmap.MAP_PRIVATE))
 
     def send_bound(self, end: int, timeout: float | None) -> None:
         """Starts the call that lies in `bound_memory`, up to `end`."""
@@ -63,9 +61,8 @@ class Link:
 
     def close(self) -> None:
         if self.pid == os.getpid():
-            self.bindings = [
-                None
-            ] * wire.BINDINGS_PER_LINK  # They and the link refer to each other.
+            # They and the link refer to each other.
+            self.bindings = [None] * wire.BINDINGS_PER_LINK
             self._close()
             if self.unpin is not None:
                 self.unpin()
@@ -161,7 +158,7 @@ def link_errors() -> Iterator[None]:
     except TimeoutError:
         raise DeadlineExceeded("no reply came in time") from None
     except (OSError, EOFError) as error:
-        raise Unavailable(f"the link to the server failed: {error}") from None
+        raise Unavailable(f"the link to the server failed: {error}") from error
 
 
 def parts(message: Any, request: Any, rpc: Rpc, codec: TensorCodec) -> list[Buffer]:
