@@ -79,10 +79,8 @@ class Bindings:
         bound = self._calls.get(number)
         if bound is None or bound.exclusion_count != self._pipeline.server.backends.exclusion_count:
             raise Unbound
-        self.name, needed = (
-            bound.name,
-            bound.layout.request_end - wire.REQUEST_AT - wire.FRAME_BYTES,
-        )
+        self.name = bound.name
+        needed = bound.layout.request_end - wire.REQUEST_AT - wire.FRAME_BYTES
         if size is not None and size != needed:
             raise InvalidArgument(
                 f"the bound call has {size} bytes; binding {number} needs {needed}"
@@ -117,12 +115,9 @@ class Bindings:
     ) -> None:
         """On a CPU, and until the call's graph has been captured and checked."""
         workspace, call, stopwatch = self._workspace, bound.whole_call(layer), Stopwatch()
+        call.fence = fence
         # A graph must not tell the client that it is done while its results may yet be replaced.
-        sequence, workspace.sequence, call.fence = (
-            workspace.sequence,
-            workspace.words[wire.DONE],
-            fence,
-        )
+        sequence, workspace.sequence = workspace.sequence, workspace.words[wire.DONE]
         caller = Caller(stopwatch, check_present, bound.layout.request_end, workspace)
         results = self._pipeline.run_bound(bound, call, caller)
         for name in bound.layout.results:

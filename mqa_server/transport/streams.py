@@ -259,9 +259,9 @@ class Streams:
         hang_up: Callable[[], object],
         memory: LaneMemory | None = None,
     ) -> Iterator[Stream]:
-        stream = Stream(self._calls, self._outcomes, origin, is_connected, memory)
         with self._changed:
             self.check_room()
+            stream = Stream(self._calls, self._outcomes, origin, is_connected, memory)
             self._hang_ups[stream] = hang_up
         try:
             yield stream
