@@ -90,7 +90,11 @@ class Graphs:
         torch.cuda.synchronize(self._device.torch_device)
 
     def known(self, job: Job, workspace: Workspace) -> Graph | None:
-        return self._graphs.get((workspace, job.graph_key))
+        """It counts as a use: a bound call asks once a step, and never calls `find`."""
+        with self._lock:
+            if graph := self._graphs.get(key := (workspace, job.graph_key)):
+                self._graphs.move_to_end(key)
+        return graph
 
     def find(self, job: Job, cache: Cache, workspace: Workspace) -> Graph | None:
         """The graph to replay, captured if need be. Only the call that holds the device may ask."""

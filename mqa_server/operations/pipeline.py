@@ -60,8 +60,7 @@ class Pipeline:
             if (found := following(step)) is None:
                 return None
         bound.job, bound.fields["execution"] = found
-        if bound.job.unread_tokens:
-            bound.graph = None
+        self._find_graph(bound)
         execution: Executed = found[1]
         return execution
 
@@ -73,8 +72,8 @@ class Pipeline:
         return results
 
     def _find_graph(self, bound: BoundCall) -> None:
-        if not bound.job.unread_tokens:  # Those are counted and logged on the general way.
-            bound.graph = self.engine.checked_graph(bound.job, bound.workspace)
+        job = bound.job  # Unread tokens are counted and logged on the general way.
+        bound.graph = None if job.unread_tokens else self.engine.checked_graph(job, bound.workspace)
 
     def _run(
         self, job: Job, call: Call, cache: Cache | None, layer: int, caller: Caller

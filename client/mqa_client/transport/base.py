@@ -149,6 +149,7 @@ class Transport(Generic[L]):
                 return bound.read(flight.arguments)
             bound.link.bindings[bound.number] = None
             bound.take_back(flight.arguments)
+            bound.link.forget_steps()
             outcome = pb.RunStepsResponse.FromString(bytes(reply))
         finally:
             with LOCK:

@@ -101,6 +101,10 @@ class Link:
             message.open.CopyFrom(step)
         message.step = index
 
+    def forget_steps(self) -> None:
+        """After any failure, as the server drops its steps if it cannot read a call."""
+        self._steps = [None] * STEPS_PER_STREAM
+
     def pack_advance(self, bound: Any, step: pb.Step, timeout: float | None) -> list[Buffer]:
         self.bindings[bound.number] = None
         message = pb.RunStepsRequest(advance=bound.number, timeout=timeout)
@@ -113,7 +117,7 @@ class Link:
         if response.HasField("advanced"):
             self.bindings[bound.number] = bound.advanced(response.advanced.split_kv)
         elif response.HasField("failure"):
-            self._steps = [None] * STEPS_PER_STREAM
+            self.forget_steps()
         return self.bindings[bound.number]
 
     def unpack(self, data: Buffer) -> Any:
@@ -122,8 +126,8 @@ class Link:
         if codec.memory is None:
             codec.memory = self._memory or (None if into is None else into.data)
         outcome = getattr(response, response.WhichOneof("outcome") or "failure")
-        if isinstance(outcome, pb.Failure):  # The server drops its steps if it cannot read a call.
-            self._steps = [None] * STEPS_PER_STREAM
+        if isinstance(outcome, pb.Failure):
+            self.forget_steps()
         if self._offer is not None and response.HasField("binding"):
             self._offer.binding = pb.Binding()
             self._offer.binding.CopyFrom(response.binding)  # A part would keep all of the response.
