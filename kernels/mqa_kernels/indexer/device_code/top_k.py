@@ -81,21 +81,26 @@ def top_k_kernel(
     source += tl.where(is_second, 0, index) * stride + start
     is_final, at = is_second | (segments == 1), index.to(tl.int64) * k
     result = (
-        tl.where(is_final, indices + index * indices_stride, kept_indices + program * k),
-        tl.where(is_final, scores + at, kept_scores + program * k),
+        _either(is_final, indices + index * indices_stride, kept_indices + program * k),
+        _either(is_final, scores + at, kept_scores + program * k),
         slots + at,
         is_final & (with_slots == 1),
         k,
     )
     lookup = (kept_indices, is_second, tables + row.sequence * table_width)
-    shortlist = shortlists + program.to(tl.int64) * (
-        piles // 4 * 4
-    )  # The compiler learns of the 4.
+    piles = piles // 4 * 4  # So it is already, but now the compiler knows.
+    shortlist = shortlists + program.to(tl.int64) * piles
     nans = _select(
         result, lookup, source, start, length, shortlist, piles,
         tl.where(is_final, padding, float("nan")), CONFIG,
     )  # fmt: skip
     tl.store(nan_counts + program, nans, ~is_second)
+
+
+@triton.jit
+def _either(condition: tl.tensor, pointer: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """Triton 3.6's AMD back end aborts on a `where` of two pointers."""
+    return tl.where(condition, pointer.to(tl.int64), other.to(tl.int64)).to(pointer.dtype)
 
 
 @triton.jit
@@ -112,7 +117,6 @@ def _select(
 ) -> tl.tensor:
     """Fills one line of results from one segment. Returns how many of its scores are NaN."""
     indices, scores, slots, with_slots, k = result
-    piles = piles // 4 * 4  # So it is already, but now the compiler knows.
     maxima = shortlist.to(tl.pointer_type(tl.float32))
 
     # The body is the part that is aligned to 16 bytes. The few scores before and after it go on
