@@ -20,6 +20,7 @@ SM_90_STACK = {
     r"triton prefill fp8 head 256,": 360,
     r"decode fp8 .*(order=plain|block_size=16)": 296,
     r"gluon decode \S+ head 256,": 8,
+    r"top_k, 16 warps": 128,  # Only with Triton 3.9.
 }
 """The bytes that cases are known to spill on the H100, whose settings are chosen by time."""
 

@@ -89,12 +89,17 @@ class Rows:
         batch = len(tables)
         num_rows = check_int("num_rows", lens.size if num_rows is None else num_rows, 0, 2**31)
         next_n = rows_per_sequence(num_rows, batch)
-        if lens.ndim != 2:
-            return cls.prefill(tables, lens, np.arange(batch + 1) * next_n)
-        check_shape("context_lens", lens.shape, (batch, next_n if batch else "next_n"))
-        check_range("context_lens", lens, -MAX_CONTEXT, MAX_CONTEXT)
-        ends = lens.ravel().clip(0)
-        return cls(tables, np.arange(batch).repeat(next_n), np.zeros_like(ends), ends, ends - 1)
+        if lens.ndim == 2:
+            check_shape("context_lens", lens.shape, (batch, next_n if batch else "next_n"))
+            check_range("context_lens", lens, -MAX_CONTEXT, MAX_CONTEXT)
+            ends = np.maximum(lens.ravel(), 0)
+            first_new = ends - 1
+        else:
+            check_shape("context_lens", lens.shape, (batch,))
+            check_range("context_lens", lens, 0, MAX_CONTEXT)
+            ends = np.maximum(lens[:, None] + np.arange(1 - next_n, 1), 0).ravel()
+            first_new = (lens - next_n).repeat(next_n)
+        return cls(tables, np.arange(batch).repeat(next_n), ends * 0, ends, first_new)
 
     @classmethod
     def prefill(
