@@ -103,8 +103,12 @@ def with_contiguous_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def row_stride(tensor: torch.Tensor) -> int:
-    """PyTorch may report any stride for a single row, and another stride means another compile."""
-    return tensor.stride(0) if len(tensor) > 1 else tensor.shape[1:].numel()
+    """Another stride means another compile, and PyTorch may report any for a single row.
+
+    So that one counts only if it could be that of a wider buffer, as a larger batch's would be.
+    """
+    stride, size = tensor.stride(0), tensor.shape[1:].numel()
+    return stride if len(tensor) > 1 or (stride > size and stride % 16 == 0) else size
 
 
 def check_same_device(device: torch.device, **tensors: Scalar | None) -> None:

@@ -18,6 +18,7 @@ from mqa_kernels import (
     reference_attention,
     write_kv,
 )
+from mqa_kernels.checks import row_stride
 from tests.support import (
     FN,
     FNUZ,
@@ -330,3 +331,10 @@ def test_no_batch_causes_a_compile(kernel):
             for next_n, split_kv, window in ((1, 1, 1), (2, 2, 16), (4, 16, None)):
                 call(batch, next_n, blocks, split_kv=split_kv, window=window)
     assert compile_count() == compiled > 0
+
+
+def test_one_row_of_a_fused_buffer_has_the_stride_that_many_have():
+    fused = torch.zeros(3, 12, 64)
+    assert row_stride(fused[:1, 8:10]) == row_stride(fused[:, 8:10]) == 768
+    assert row_stride(fused.as_strided((1, 2, 64), (0, 64, 1))) == 128
+    assert row_stride(fused.as_strided((1, 2, 64), (131, 64, 1))) == 128

@@ -17,6 +17,10 @@ def twins(create, **options):
     return [create(name, layers=LAYERS, num_blocks=8, **options) for name in ("bound", "unary")]
 
 
+BINDINGS = {"logits": 5, "select": 3, "attend": 2}
+"""The most that `steps` needs: logits grow wider at each, and select on a GPU gains tiles."""
+
+
 def steps():
     """Two sequences grow past a block's end. The second is padding at first."""
     for length in (62, 63, 64, 65, 66):

@@ -16,6 +16,7 @@ from mqa_client import steps as client_steps
 from mqa_client.transport import links
 from mqa_client.wire import bound as wire
 from tests.service.binding import (
+    BINDINGS,
     LAYERS,
     LINKS,
     assert_same,
@@ -49,8 +50,7 @@ def test_bound_calls_give_what_unary_ones_do(server, client, linked, messages, o
                 )
     for actual, expected in pairs:  # Later calls have left earlier results alone.
         assert_same(actual, expected)
-    # The width of `logits` grows at each step. The others are bound again only in a new bucket.
-    assert messages[name] - len(pairs) <= (5 if operation == "logits" else 2)
+    assert messages[name] - len(pairs) <= BINDINGS[operation]
     wait_until(
         lambda: (
             metric(server, "mqa_requests_total", operation=name, status="OK")
@@ -72,7 +72,7 @@ def test_an_async_client_binds_too(server, client, lane, messages):
                         assert_same(await step.select(**call), unary.select(**call, **batch))
 
     asyncio.run(run())
-    assert messages["Select"] <= 5 * LAYERS + 2
+    assert messages["Select"] <= 5 * LAYERS + BINDINGS["select"]
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from mqa_client.transport import retries
 from mqa_server.engine.queue import DeviceQueue
 from mqa_server.errors import Stopping
 from tests.service.binding import (
+    BINDINGS,
     LAYERS,
     assert_same,
     caches_for,
@@ -107,9 +108,7 @@ def test_two_micro_batches_keep_a_link_each_and_their_bindings(client, linked, m
 
     rounds = list(zip_longest(micro_batch(steps()), micro_batch(map(moved, steps()))))
     assert len(rounds) == 5 * LAYERS
-    assert messages[operation.capitalize()] <= 2 * (
-        5 * LAYERS + (5 if operation == "logits" else 2)
-    )
+    assert messages[operation.capitalize()] <= 2 * (5 * LAYERS + BINDINGS[operation])
     assert len(linked._transport._links) == 2
 
 
