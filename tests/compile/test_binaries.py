@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,9 @@ def faults(chip, launch, binary):
     native = chip.matrix[launch.operand]
     if not binary.matrix or not all(re.fullmatch(native, name) for name in binary.matrix):
         yield f"multiplies with {binary.matrix}, not {native}"
+    if launch.backend == "gluon" and launch.call.element == "fp4":
+        # Its keys are loaded as words. A byte is a scale, whose load took its neighbour's line.
+        binary = replace(binary, cache_loads=[n for n in binary.cache_loads if n > 1])
     if (binary.load_bytes or 0) < (wide := launch.load_bytes(chip)):
         yield f"loads the cache {binary.load_bytes} bytes at a time, not {wide}"
     wants_buffers = chip.device.is_amd and launch.backend == "gluon" and launch.tile_within_block
