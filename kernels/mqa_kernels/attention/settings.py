@@ -60,12 +60,16 @@ def _gluon(device: Device, layout: KVLayout) -> TileSettings:
     warps = max(1, layout.head_dim // (2 * device.lanes))
     # Large FP8 tiles need over half of a CDNA SIMD's registers, so each SIMD gets one wave.
     large = layout.fp8 and layout.head_dim >= (64 if layout.order == "plain" else 128)
+    # On gfx942 so does a 16-bit tile of this size, if it spans plain blocks.
+    tile = 4 * layout.pack
+    spans_blocks = layout.order == "plain" and layout.block_size % tile > 0
+    large = large or (device.arch == "gfx942" and layout.head_dim == 128 and spans_blocks)
     waves = 1 if large and device.lanes == 64 else 2
     programs = 4 * waves // warps
     return TileSettings(
         gluon=True,
         queries=16,
-        tile=4 * layout.pack,
+        tile=tile,
         num_warps=warps,
         programs_per_unit=programs,
         max_queries=16 * programs,
