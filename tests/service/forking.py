@@ -167,7 +167,9 @@ def async_open(address, way):
 
 
 def async_closed(address, way):
-    asyncio.run(check_async_client(address, way, 1))
+    gc.disable()  # A cancelled stream sometimes lingers until a collection.
+    for _ in range(5):
+        asyncio.run(check_async_client(address, way, 1))
     assert succeeded(fork(lambda: asyncio.run(check_async_client(address, way, 2))))
     asyncio.run(check_async_client(address, way, 3))
 

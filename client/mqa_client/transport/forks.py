@@ -5,6 +5,7 @@ its parent's events. So idle channels are closed before a fork, and each process
 """
 
 import ctypes
+import gc
 import os
 import threading
 import time
@@ -35,9 +36,10 @@ def before_opening_channel() -> None:
     _used_since_fork = True
 
 
-def _is_poller(thread: threading.Thread) -> bool:
-    target = getattr(thread, "_target", None)
-    return (getattr(target, "__module__", ""), getattr(target, "__name__", "")) in _POLLERS
+def _has_poller() -> bool:
+    targets = (getattr(thread, "_target", None) for thread in threading.enumerate())
+    names = ((getattr(x, "__module__", ""), getattr(x, "__name__", "")) for x in targets)
+    return not _POLLERS.isdisjoint(names)
 
 
 def _grpc_has_threads() -> bool:
@@ -52,7 +54,9 @@ def _before_fork() -> None:
     LOCK.acquire()
     _busy_at_fork = True  # Python forks even if this function raises.
     still_open = [transport for transport in TRANSPORTS if not transport.close_idle_channel()]
-    _busy_at_fork = bool(still_open) or any(map(_is_poller, threading.enumerate()))
+    if _used_since_fork and not still_open and _has_poller():
+        gc.collect()  # `grpc.aio` polls until its last call is freed, and calls lie in cycles.
+    _busy_at_fork = bool(still_open) or _has_poller()
     if _used_since_fork and not _busy_at_fork:
         # After its last channel, gRPC shuts down in the background, holding a lock that a child
         # would wait on for ever. If another library keeps it running, its own fork support applies.
