@@ -56,7 +56,9 @@ def fill(arrays: Arrays, rows: DeviceRows, batch: Batch) -> None:
 
     # The interpreter runs one program, and scans one element, at a time.
     tile, programs = (32, 1) if is_interpreted() else (512, device.compute_units)
-    settings = LaunchSettings(num_warps=max(1, tile // device.lanes))
+    # Left to choose, NVIDIA's assembler takes too few registers, and spills.
+    options = (("maxnreg", 128),) if device.arch.startswith("sm_") else ()
+    settings = LaunchSettings(num_warps=max(1, tile // device.lanes), compiler_options=options)
     config = ScheduleConfig(softmax, tile)
     for division, counts, scheduled in zip(
         batch.divisions, arrays.counts, arrays.scheduled, strict=True
