@@ -80,7 +80,7 @@ class Bindings:
         if bound is None or bound.exclusion_count != self._pipeline.server.backends.exclusion_count:
             raise Unbound
         self.name = bound.name
-        needed = bound.layout.request_end - wire.REQUEST_AT - wire.FRAME_BYTES
+        needed = bound.layout.request_end - wire.REQUEST_MESSAGE_AT
         if size is not None and size != needed:
             raise InvalidArgument(
                 f"the bound call has {size} bytes; binding {number} needs {needed}"

@@ -5,7 +5,6 @@ import select
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from mqa_client.wire import bound as wire
 from mqa_client.wire.buffers import Buffer
@@ -24,7 +23,6 @@ from mqa_server.errors import LimitExceeded
 from mqa_server.operations.transfers import TRANSFER_BYTES
 from mqa_server.transport.streams import Stream, too_large
 
-_IN_PLACE = wire.REQUEST_AT + wire.FRAME_BYTES
 _SKIPPED_AT_ONCE = 1 << 20
 _BUFFER_BYTES = TRANSFER_BYTES + (64 << 10)
 _IN_BUFFER = 256 - len(attachment_head(TRANSFER_BYTES))
@@ -86,11 +84,14 @@ class Frames:
             for done in range(0, size, _SKIPPED_AT_ONCE):
                 receive(self._peer, min(_SKIPPED_AT_ONCE, size - done))
             request = too_large(size, self._limit)
-        elif self._workspace.is_shared or not 0 < size <= wire.REPLY_AT - _IN_PLACE:
+        elif self._workspace.is_shared or not 0 < size <= wire.REPLY_AT - wire.REQUEST_MESSAGE_AT:
             request = self._receive(size)
         else:
             # A bound call lands where the GPU reads it.
-            receive_into(self._peer, request := memory[_IN_PLACE : _IN_PLACE + size])
+            receive_into(
+                self._peer,
+                request := memory[wire.REQUEST_MESSAGE_AT : wire.REQUEST_MESSAGE_AT + size],
+            )
             if request[0] == wire.TAG:
                 with stream:
                     reply = stream.answer_bound(size)
@@ -113,8 +114,3 @@ def is_connected(peer: socket.socket) -> bool:
     closed = select.poll()
     closed.register(peer, select.POLLRDHUP)
     return not closed.poll(0)
-
-
-def hang_up(peer: socket.socket) -> None:
-    with suppress(OSError):
-        socket.socket.shutdown(peer, socket.SHUT_RDWR)  # TLS's own would drop the encryption.

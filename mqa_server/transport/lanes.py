@@ -20,11 +20,18 @@ from typing import Any, NamedTuple
 
 from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import ADMITTED, HANDSHAKE_SECONDS, TOKEN_BYTES, LaneMemory, tune_tcp
+from mqa_client.wire.steps import (
+    ADMITTED,
+    HANDSHAKE_SECONDS,
+    TOKEN_BYTES,
+    LaneMemory,
+    hang_up,
+    tune_tcp,
+)
 from mqa_kernels import InvalidArgument
 from mqa_server.caches.limits import Limits
 from mqa_server.errors import check_limit
-from mqa_server.transport.frames import Frames, hang_up, is_connected
+from mqa_server.transport.frames import Frames, is_connected
 from mqa_server.transport.listener import Listener
 from mqa_server.transport.outcomes import Origin, new_request_id
 from mqa_server.transport.streams import Stream, Streams

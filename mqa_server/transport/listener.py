@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from mqa_client.wire.steps import HANDSHAKE_SECONDS, TOKEN_BYTES, receive
+from mqa_client.wire.steps import HANDSHAKE_SECONDS, TOKEN_BYTES, hang_up, receive
 from mqa_server.errors import LimitExceeded, Stopping
-from mqa_server.transport.frames import hang_up
 
 MAX_HANDSHAKES = 128
 _ACCEPT_PAUSE_SECONDS = 0.05

@@ -110,7 +110,7 @@ class Stream:
         """
         self._takes_large = False
         name, stopwatch, response = "RunSteps", Stopwatch(), pb.RunStepsResponse()
-        start = wire.REQUEST_AT + wire.FRAME_BYTES
+        start = wire.REQUEST_MESSAGE_AT
         if (
             not isinstance(data, Exception)
             and data[:1] == _BOUND_TAG

@@ -57,7 +57,7 @@ class _Stream(Link):
         raise Unavailable("the server ended the stream")
 
     def send_bound(self, end: int, timeout: float | None) -> None:
-        self._unsent = bytes(self.bound_memory[wire.REQUEST_AT + wire.FRAME_BYTES : end])
+        self._unsent = bytes(self.bound_memory[wire.REQUEST_MESSAGE_AT : end])
 
     async def receive_bound(self) -> Any:
         return await self.exchange([self._unsent])

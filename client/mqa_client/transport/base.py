@@ -52,7 +52,6 @@ _CHANNEL_OPTIONS = [
 _MAX_IDLE_LINKS = 8
 """Each takes one of the server's `max_streams`, which all clients share."""
 _RANDOM = random.SystemRandom()
-_REPLY_AT = wire.REPLY_AT + wire.FRAME_BYTES
 
 L = TypeVar("L", bound=Link)
 
@@ -145,7 +144,7 @@ class Transport(Generic[L]):
                 return bound.read(flight.arguments)
             if reply[0] == wire.TAG:
                 # This costs nothing if it was received there.
-                bound.memory[_REPLY_AT : _REPLY_AT + len(reply)] = reply
+                bound.memory[wire.REPLY_MESSAGE_AT : wire.REPLY_MESSAGE_AT + len(reply)] = reply
                 return bound.read(flight.arguments)
             bound.link.bindings[bound.number] = None
             bound.take_back(flight.arguments)

@@ -27,7 +27,7 @@ from mqa_client.transport.links import (
     raise_if_failed,
 )
 from mqa_client.transport.overlap import send_overlapped
-from mqa_client.transport.retries import Retries
+from mqa_client.transport.retries import Retries, deadline_after
 from mqa_client.wire import LARGE_MESSAGES, chunks
 from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
@@ -37,6 +37,7 @@ from mqa_client.wire.steps import (
     SPIN_SECONDS,
     LaneMemory,
     frame_size,
+    hang_up,
     receive,
     receive_into,
     receive_message,
@@ -69,7 +70,7 @@ class _Stream(Link):
         self._requests.put(chunks.messages(request, may_chunk=self.takes_large))
 
     def send_bound(self, end: int, timeout: float | None) -> None:
-        self._requests.put([bytes(self.bound_memory[wire.REQUEST_AT + wire.FRAME_BYTES : end])])
+        self._requests.put([bytes(self.bound_memory[wire.REQUEST_MESSAGE_AT : end])])
 
     def receive(self, deadline: float | None, is_bound: bool = False) -> Any:
         self._deadline = deadline
@@ -161,7 +162,7 @@ class _Lane(Link):
         return receive(peer, size - len(head) - len(into))
 
     def _bound_reply(self, size: int) -> Buffer:
-        start = wire.REPLY_AT + wire.FRAME_BYTES
+        start = wire.REPLY_MESSAGE_AT
         if self._words is not None or start + size > wire.MEMORY_BYTES:
             return receive(self._socket, size)
         receive_into(self._socket, reply := self.bound_memory[start : start + size])
@@ -190,8 +191,7 @@ class _Lane(Link):
 
     def hang_up(self) -> None:
         """Ends the call that has the lane. Closing the socket would not wake a waiting thread."""
-        with suppress(OSError):
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+        hang_up(self._socket)
 
 
 class BlockingTransport(Transport[_Stream | _Lane]):
@@ -220,9 +220,9 @@ class BlockingTransport(Transport[_Stream | _Lane]):
                     link = self._link_for(rpc, step)
                 assert link is not None
                 with self._using(link), link_errors():
-                    link.send(link.pack(rpc, step), _deadline(rpc))
+                    link.send(link.pack(rpc, step), deadline_after(rpc.timeout))
                     yield
-                    outcome = link.unpack(link.receive(_deadline(rpc)))
+                    outcome = link.unpack(link.receive(deadline_after(rpc.timeout)))
                 return raise_if_failed(outcome)
         except (grpc.RpcError, Unavailable) as error:
             yield
@@ -255,7 +255,7 @@ class BlockingTransport(Transport[_Stream | _Lane]):
         """Moves one of these bound calls to `step`. None if the call must go the general way."""
         if (bound := self._take(earlier)) is None:
             return None
-        link, deadline = bound.link, None if timeout is None else time.monotonic() + timeout
+        link, deadline = bound.link, deadline_after(timeout)
         with suppress(Unavailable), self._using(link), typed_errors(), link_errors():
             link.send(link.pack_advance(bound, step, timeout), deadline)
             return link.unpack_advance(bound, link.receive(deadline))
@@ -283,7 +283,7 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             if (link := self._link_for(rpc, step)) is None:
                 return unary_reply(rpc, self._unary(rpc))
             with self._using(link), link_errors():
-                link.send(link.pack(rpc, step), deadline := _deadline(rpc))
+                link.send(link.pack(rpc, step), deadline := deadline_after(rpc.timeout))
                 outcome = link.unpack(link.receive(deadline))
             return raise_if_failed(outcome)
 
@@ -307,7 +307,7 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             link.is_one_off = not is_needed and self._lanes is None
         if isinstance(link, _Stream) and not link.takes_large and is_large(rpc):
             with closing_on_error(link):
-                link.read_headers(_deadline(rpc))
+                link.read_headers(deadline_after(rpc.timeout))
         return link if is_needed else self._if_it_takes_large(link)
 
     def _new_link(self, timeout: float | None) -> _Stream | _Lane:
@@ -319,7 +319,3 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             lane = _Lane(*lanes.enter(offer, timeout))
         lane.takes_large = offer.large_messages
         return lane
-
-
-def _deadline(rpc: Rpc) -> float | None:
-    return None if rpc.timeout is None else time.monotonic() + rpc.timeout

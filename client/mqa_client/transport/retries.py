@@ -22,6 +22,10 @@ def is_write(rpc: Rpc) -> bool:
     return "append" in map(layer_tensor_owners(rpc.request.DESCRIPTOR).get, rpc.tensors)
 
 
+def deadline_after(timeout: float | None) -> float | None:
+    return None if timeout is None else time.monotonic() + timeout
+
+
 class Retries:
     """A call that changes something is never repeated: its first attempt may have landed."""
 
@@ -30,7 +34,7 @@ class Retries:
         """The next attempt, with the time that is left for it."""
         self._limit = limit
         self._made = 0
-        self._deadline = None if rpc.timeout is None else time.monotonic() + rpc.timeout
+        self._deadline = deadline_after(rpc.timeout)
 
     def pause_after(self, error: grpc.RpcError | Unavailable) -> float:
         """Seconds to wait before the next attempt. Raises `error` if there is to be none."""

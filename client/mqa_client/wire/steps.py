@@ -4,6 +4,7 @@ import mmap
 import socket
 import struct
 import time
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -112,3 +113,8 @@ def _limit(peer: socket.socket, deadline: float | None) -> None:
     """A socket's timeout starts anew with each call, and a large frame takes many."""
     if deadline is not None:
         peer.settimeout(max(deadline - time.monotonic(), 1e-9))
+
+
+def hang_up(peer: socket.socket) -> None:
+    with suppress(OSError):
+        socket.socket.shutdown(peer, socket.SHUT_RDWR)  # TLS's own would drop the encryption.
