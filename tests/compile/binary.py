@@ -11,6 +11,8 @@ from typing import Any
 
 import triton
 
+import mqa_kernels
+
 # Queries are loaded too, so a load counts only if the debug information traces it to such a line.
 _READS_CACHE = re.compile(
     r"tl\.load\((values|base|cache\.k|cache\.v) \+|gl\.load\((pointer|start) \+ offsets\)"
@@ -92,7 +94,7 @@ def _nvidia_usage(kernel: Any) -> dict[str, Any]:
 
 def _cache_loads(assembly: str) -> Iterator[str]:
     files = {
-        number: str(Path(*re.findall(r'"(.*?)"', names)))
+        number: _in_this_checkout(Path(*re.findall(r'"(.*?)"', names)))
         for number, names in re.findall(r"\.file\s+(\d+)\s+(.*)", assembly)
     }
     # Within inline assembly, later lines of it count as later lines of the source.
@@ -103,6 +105,12 @@ def _cache_loads(assembly: str) -> Iterator[str]:
             source = linecache.getline(files[place[1]], int(place[2]))
         elif _LOAD.search(line) and _READS_CACHE.search(source):
             yield line
+
+
+def _in_this_checkout(path: Path) -> str:
+    """Triton's cache is keyed by source, so a binary may name a checkout that is long gone."""
+    _, found, within = str(path).rpartition("/mqa_kernels/")
+    return str(Path(mqa_kernels.__file__).parent / within if found else path)
 
 
 def _first_place_only(match: re.Match[str]) -> str:

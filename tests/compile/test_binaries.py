@@ -4,14 +4,17 @@ import inspect
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import triton
 
 import mqa_kernels
+from tests.compile import binary as binaries
+from tests.compile.calls import Logits
 from tests.compile.cases import ARCHS, cases_for
 from tests.compile.chips import CHIPS
-from tests.compile.driver import compile_launch
+from tests.compile.driver import compile_launch, compiling_for
 from tests.compile.sample import sample
 
 SM_90_STACK = {
@@ -67,6 +70,18 @@ def test_the_sample_has_every_kernel_of_the_library():
     }
     sampled = (cases_for(arch)[name].kernel.fn for arch, name in SAMPLE)
     assert {(Path(inspect.getfile(kernel)), kernel.__name__) for kernel in sampled} == defined
+
+
+@pytest.mark.sample
+def test_a_binary_cached_by_another_checkout_is_read_alike():
+    chip = CHIPS["gfx942"]
+    with compiling_for(chip) as launched:
+        Logits("fp8")()
+    [kernel] = [kernel for kernel in launched if "v_mfma" in kernel.asm["amdgcn"]]
+    moved = re.sub(r'"[^"]*/mqa_kernels/', '"/moved/mqa_kernels/', kernel.asm["amdgcn"])
+    assert "/moved/" in moved
+    elsewhere = SimpleNamespace(asm={"amdgcn": moved}, metadata=kernel.metadata)
+    assert binaries.inspect(elsewhere).load_bytes == 16
 
 
 @pytest.mark.parametrize(
