@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
-from mqa_kernels import IndexCache, KVCache, write_index_keys, write_kv
+from mqa_kernels import IndexCache, KVCache, LatentCache, write_index_keys, write_kv, write_latent
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -102,4 +102,19 @@ def random_kv_cache(layout, lens, device):
     dims = layout.head_dim, layout.value_dim
     keys, values = torch.randn(2, len(slots), layout.kv_heads, max(dims)).to(device)
     write_kv(cache, keys[..., : dims[0]], values[..., : dims[1]], slots, backend="torch")
+    return cache, tables
+
+
+def random_latent_cache(layout, lens, device):
+    """A cache with random keys for these sequences and NaN elsewhere, and its tables."""
+    tables, num_blocks = random_tables(lens, layout.block_size)
+    blocks = poisoned_blocks(layout, num_blocks, FORMATS.get(layout.token.dtype), device)
+    cache, slots = (
+        LatentCache.from_blocks(layout, blocks),
+        live_slots(tables, lens, layout.block_size),
+    )
+    # Each group of 64 has its own magnitude, so that a scale in the wrong place shows.
+    sizes = torch.randint(-2, 2, (len(slots), layout.head_dim // 64)).exp2()
+    keys = torch.randn(len(slots), layout.head_dim) * sizes.repeat_interleave(64, dim=1)
+    write_latent(cache, keys.to(device), slots, backend="torch")
     return cache, tables

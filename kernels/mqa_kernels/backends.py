@@ -2,24 +2,26 @@
 
 import warnings
 from collections.abc import Callable
+from typing import TypeAlias
 
 from mqa_kernels.checks import check_choice
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.formats.kv_layout import KVLayout, block_spans
+from mqa_kernels.formats.latent_layout import LatentLayout
+
+Layout: TypeAlias = IndexLayout | KVLayout | LatentLayout
 
 _unbuildable: set[tuple[str, Backend]] = set()
 """By architecture, the default back ends that the installed Triton has failed to build."""
 
 
-def backends_for(device: Device, layout: IndexLayout | KVLayout) -> tuple[Backend, ...]:
+def backends_for(device: Device, layout: Layout) -> tuple[Backend, ...]:
     """Those of `device.backends` that have kernels for this layout, the default first."""
     return tuple(name for name in device.backends if _serves(name, device, layout))
 
 
-def choose_backend(
-    device: Device, layout: IndexLayout | KVLayout, requested: Backend | None
-) -> Backend:
+def choose_backend(device: Device, layout: Layout, requested: Backend | None) -> Backend:
     offered = backends_for(device, layout)
     if requested is None:
         return next(name for name in offered if (device.arch, name) not in _unbuildable)
@@ -45,7 +47,9 @@ def default_builds(device: Device, backend: Backend, build: Callable[[], None]) 
     return True
 
 
-def _serves(backend: Backend, device: Device, layout: IndexLayout | KVLayout) -> bool:
+def _serves(backend: Backend, device: Device, layout: Layout) -> bool:
+    if isinstance(layout, LatentLayout):
+        return backend in ("triton", "torch")
     if backend == "gluon_hopper":
         return (
             isinstance(layout, IndexLayout)

@@ -10,7 +10,7 @@ import torch
 
 import mqa_kernels
 from mqa_kernels import AttentionKernel, InvalidArgument, KVCache, KVLayout, Scoring
-from mqa_kernels.attention.attend import check_attention_queries, output_dtype
+from mqa_kernels.attention.attend import check_attention_queries
 from mqa_kernels.attention.plan import MAX_GROUP, suits_paged_decode
 from mqa_kernels.attention.write import check_descales, check_kv
 from mqa_kernels.checks import check_choice, check_int
@@ -18,6 +18,7 @@ from mqa_kernels.conformance.attention.variants import AttentionVariant, KVWrite
 from mqa_kernels.conformance.placement import Placement
 from mqa_kernels.formats.floats import dtype_named
 from mqa_kernels.formats.kv_layout import KVOrder, default_block_size
+from mqa_kernels.softmax.results import output_dtype
 from mqa_server.caches.spec import Spec
 from mqa_server.engine.job import Inputs, Job
 from mqa_server.engine.staging import Bytes, TensorType

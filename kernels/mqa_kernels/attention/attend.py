@@ -1,7 +1,6 @@
 """Causal attention over a paged KV cache."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -20,17 +19,7 @@ from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.floats import FP8_BY_DTYPE
 from mqa_kernels.operators import join_scalar, operator, split_scalar
 from mqa_kernels.planning.chunks import Pause
-
-
-class Attention(NamedTuple):
-    output: torch.Tensor
-    """`[rows, heads, value_dim]`. A row that sees no key is 0."""
-    lse: torch.Tensor
-    """float32 `[rows, heads]`: the natural log of the softmax's denominator, sink included."""
-
-
-def output_dtype(q: torch.Tensor) -> torch.dtype:
-    return torch.bfloat16 if q.dtype in FP8_BY_DTYPE else q.dtype
+from mqa_kernels.softmax.results import Attention, output_dtype
 
 
 def check_attention_queries(q: torch.Tensor, plan: AttentionPlan, scoring: Scoring) -> None:

@@ -14,10 +14,11 @@ from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.kv_layout import KVLayout
 from mqa_kernels.planning import chunks
 from mqa_kernels.planning.batch import Batch, BatchShape
+from mqa_kernels.planning.causal import causal_divisions, softmax_division
 from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.plan import Plan, Spec
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
-from mqa_kernels.planning.schedule import MAX_WORK_ITEMS, Division, Schedule, check_split
+from mqa_kernels.planning.schedule import MAX_WORK_ITEMS, Division, Schedule, check_softmax_split
 
 AttentionKernel: TypeAlias = Literal["unified", "paged_decode"]
 
@@ -100,11 +101,7 @@ def plan_attention(
         kernel: "paged_decode" runs a fixed grid of sequences by splits, and is for decode alone.
         device, settings: replace those of the cache's device, to compile for or tune another.
     """
-    check_split(split_kv, schedule)
-    if schedule == "legacy" and split_kv is None:
-        raise InvalidArgument(
-            "schedule is 'legacy'; attention has no formula, so it needs split_kv"
-        )
+    check_softmax_split(split_kv, schedule)
     spec = attention_spec(cache, rows, heads, window, kernel, split_kv, backend, device, settings)
     return AttentionPlan.of(spec, rows)
 
@@ -172,20 +169,10 @@ def attention_spec(
 def _unified(
     batch: Batch, settings: tuple[TileSettings, ...], group: int, kv_heads: int, split_kv: int
 ) -> tuple[Division, ...]:
-    shape, (few, many) = batch.shape, (own.queries // group for own in settings)
-    if shape.max_query_len <= few:
-        most = max(1, shape.max_query_len)
-        shares = [(range(1, most + 1), shape.rows), (range(most + 1, most + 2), 0)]
-    else:
-        # A causal run makes full groups, and at most one that is not.
-        most, full = max(few, many), shape.rows // max(few, many)
-        narrow = min(shape.rows, shape.causal_runs + (full if most == few else 0))
-        wide = min(shape.rows // (few + 1), full + shape.causal_runs) if most > few else 0
-        shares = [(range(1, few + 1), narrow), (range(few + 1, max(most, few + 1) + 1), wide)]
-    return tuple(
-        _division(batch, own, kv_heads, most, sizes, groups, split_kv)
-        for own, (sizes, groups) in zip(settings, shares, strict=True)
-    )
+    narrow, wide = settings
+    rows_held = narrow.queries // group, wide.queries // group
+    # Each item takes a program for every KV head.
+    return causal_divisions(batch, (narrow, wide), rows_held, kv_heads, split_kv)
 
 
 def _paged_decode(
@@ -196,32 +183,7 @@ def _paged_decode(
     is_wide, divisions = next_n * group > settings[0].queries, []
     for number, own in enumerate(settings):
         groups = sequences if number == is_wide else 0
-        whole = _division(batch, own, kv_heads, next_n, range(next_n, next_n + 1), groups, 1)
+        whole = softmax_division(batch, own, kv_heads, next_n, range(next_n, next_n + 1), groups, 1)
         wanted = min(split_kv or whole.wave // max(1, groups), MAX_WORK_ITEMS // max(1, groups))
         divisions.append(replace(whole, split_kv=max(1, min(wanted, whole.max_tiles))))
     return tuple(divisions)
-
-
-def _division(
-    batch: Batch,
-    settings: TileSettings,
-    kv_heads: int,
-    group_rows: int,
-    sizes: range,
-    max_groups: int,
-    split_kv: int,
-) -> Division:
-    tiles = -(-batch.shape.max_keys // settings.tile)
-    return Division(
-        rows=range(batch.shape.rows),
-        group_rows=group_rows,
-        group_sizes=sizes,
-        max_groups=max_groups,
-        tile=settings.tile,
-        max_tiles=min(tiles, (batch.window + group_rows - 3) // settings.tile + 2),
-        split_kv=split_kv,
-        # Each item takes a program for every KV head.
-        wave=max(1, batch.device.compute_units * settings.programs_per_unit // kv_heads),
-        overhead_tiles=settings.overhead_tiles,
-        softmax=True,
-    )

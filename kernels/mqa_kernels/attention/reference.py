@@ -2,11 +2,11 @@
 
 import torch
 
-from mqa_kernels.attention.attend import Attention
 from mqa_kernels.attention.cache import KVCache
 from mqa_kernels.attention.scoring import Scoring, softcap_of
 from mqa_kernels.checks import scalar_value
 from mqa_kernels.planning.rows import Rows
+from mqa_kernels.softmax.results import Attention
 
 
 def reference_attention(

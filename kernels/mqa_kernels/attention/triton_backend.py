@@ -11,7 +11,6 @@ import triton.language as tl
 
 from mqa_kernels.attention.cache import KVCache
 from mqa_kernels.attention.device_code import split
-from mqa_kernels.attention.device_code.merge import merge_kernel
 from mqa_kernels.attention.device_code.paged_decode import paged_decode_kernel
 from mqa_kernels.attention.device_code.unified import unified_kernel
 from mqa_kernels.attention.device_code.write import write_kernel
@@ -24,6 +23,7 @@ from mqa_kernels.device_code.jit import in_gluon
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.launch import LaunchSettings, launch
 from mqa_kernels.planning.chunks import Pause, in_chunks
+from mqa_kernels.softmax.merging import PartialArgs, ResultArgs, merge_planned
 
 
 class CacheArgs(NamedTuple):
@@ -39,19 +39,6 @@ class ScoringArgs(NamedTuple):
     k_descale: Factor
     softcap: Factor | None
     alibi_slopes: torch.Tensor | None
-
-
-class ResultArgs(NamedTuple):
-    output: torch.Tensor
-    lse: torch.Tensor
-    v_descale: Factor
-    sinks: torch.Tensor | None
-
-
-class PartialArgs(NamedTuple):
-    outputs: torch.Tensor
-    """float32 `[partials, heads, value_dim]`, each normalised over its own keys."""
-    log_totals: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -90,15 +77,6 @@ class AttentionConfig(CacheConfig):
     """The cache holds an FP8 flavour that the device cannot convert."""
     layouts: object = None
     """Gluon's."""
-
-
-@dataclass(frozen=True)
-class MergeConfig:
-    heads: int
-    value_dim: int
-    padded_value_dim: int
-    step: int = 64
-    """Partial results read at once."""
 
 
 def attend(
@@ -153,10 +131,7 @@ def attend(
             config = replace(config, layouts=attention_layouts(device.arch, layout, settings))
 
         counts, most_rows = work.counts, work.division.group_sizes[-1]
-        partials = PartialArgs(
-            lse.new_empty((counts.partials, plan.heads, layout.value_dim)),
-            lse.new_empty((counts.partials, plan.heads)),
-        )
+        partials = PartialArgs.empty(counts.partials, result)
         fixed_splits = 0 if plan.kernel == "unified" else work.division.split_kv
         shares: Iterable[tuple[int, tuple[object, ...]]]
         if fixed_splits:
@@ -168,14 +143,7 @@ def attend(
                 kernel, items * layout.kv_heads, device, settings, *inputs, result, partials,
                 *share, work.tables, work.tables.shape[1], spec.batch.window, body, layout, config,
             )  # fmt: skip
-        # A plan for any lengths may have many more merges than a batch needs, so programs loop.
-        programs = min(counts.merges * most_rows * plan.heads, 8 * device.compute_units)
-        warps = max(2, config.padded_value_dim // 64)
-        launch(
-            merge_kernel, programs, device, LaunchSettings(num_warps=warps),
-            result, partials, work.device_counts, work.merges, most_rows, len(q), fixed_splits,
-            MergeConfig(plan.heads, layout.value_dim, config.padded_value_dim),
-        )  # fmt: skip
+        merge_planned(result, partials, work, fixed_splits)
 
 
 def write(

@@ -69,8 +69,8 @@ def counts_on_host(rows: Rows, batch: Batch) -> tuple[Counts, ...]:
 
 def _rows(rows: DeviceRows, batch: Batch) -> Rows:
     tables, lens, count = rows.block_tables, rows.context_lens, rows.num_rows
-    if tables is None and lens is not None:  # Top-k has lengths, and needs no tables.
-        return Rows.decode(np.zeros((len(lens), 0), int), lens.clamp(min=0), count)
+    if tables is None and lens is not None:  # Top-k needs no tables; packed ones are read in place.
+        tables, lens = lens.new_zeros((len(lens), 0)), lens.clamp(min=0)
     if tables is not None and lens is not None:
         if rows.cu_seqlens_q is None:
             return Rows.decode(tables, lens, count)

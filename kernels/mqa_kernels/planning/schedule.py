@@ -25,6 +25,14 @@ def check_split(split_kv: object, schedule: object) -> None:
     check_choice("schedule", schedule, (None, "legacy", "balanced"))
 
 
+def check_softmax_split(split_kv: object, schedule: object) -> None:
+    check_split(split_kv, schedule)
+    if schedule == "legacy" and split_kv is None:
+        raise InvalidArgument(
+            "schedule is 'legacy'; attention has no formula, so it needs split_kv"
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Division:
     """The scheduler's orders for one launch. They follow from shapes alone.

@@ -24,9 +24,9 @@ from mqa_kernels.attention.device_code.scores import (
     view_of,
     weigh,
 )
-from mqa_kernels.attention.device_code.softmax import NO_PEAK
 from mqa_kernels.device_code.gluon_paging import axes
 from mqa_kernels.device_code.gluon_words import operand_order
+from mqa_kernels.softmax.device_code.online import NO_PEAK
 
 
 @gluon.jit

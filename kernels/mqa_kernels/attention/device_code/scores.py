@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from mqa_kernels.attention.device_code.softmax import LN_2, LOG2_E, normalize, store_result, tanh
 from mqa_kernels.device_code.factors import load_factor
 from mqa_kernels.device_code.floats import exponent_of, fp8_to_half, power_of_two
+from mqa_kernels.softmax.device_code.online import LN_2, LOG2_E, normalize, store_result, tanh
 
 HEADROOM = tl.constexpr(14.0)
 """The largest weight is 2**14, not 1, so that small ones survive rounding to float16."""

@@ -12,8 +12,8 @@ from mqa_kernels.attention.device_code.scores import (
     view_of,
     weigh,
 )
-from mqa_kernels.attention.device_code.softmax import NO_PEAK
 from mqa_kernels.attention.device_code.tiles import load_tile
+from mqa_kernels.softmax.device_code.online import NO_PEAK
 
 
 @triton.jit

@@ -6,7 +6,6 @@ import torch
 
 import mqa_kernels as mqa
 from mqa_kernels import Attention, Backend, Device, KVCache, Rows, Scoring, reference_attention
-from mqa_kernels.attention.attend import output_dtype
 from mqa_kernels.attention.plan import MAX_GROUP, PAGED_MAX_NEXT_N
 from mqa_kernels.conformance.attention.variants import AttentionVariant
 from mqa_kernels.conformance.compare import Accuracy, expect_equal, expect_rows
@@ -14,6 +13,7 @@ from mqa_kernels.conformance.results import Check
 from mqa_kernels.conformance.samples import Rng, Sample, is_interpreted
 from mqa_kernels.conformance.timing import Run
 from mqa_kernels.conformance.workloads import Batch, Workload
+from mqa_kernels.softmax.results import output_dtype
 
 
 class _Shapes(NamedTuple):

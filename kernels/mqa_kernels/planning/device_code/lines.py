@@ -39,8 +39,13 @@ def load_item(items: tl.tensor, index: tl.tensor, exists: tl.tensor) -> tl.tuple
 
 
 @triton.jit
-def load_counts(line: tl.tensor) -> tl.tuple:
-    return Counts(tl.load(line), tl.load(line + 1), tl.load(line + 2), tl.load(line + 3))
+def load_counts(line: tl.tensor, exists: tl.tensor) -> tl.tuple:
+    return Counts(
+        tl.load(line, exists, other=0),
+        tl.load(line + 1, exists, other=0),
+        tl.load(line + 2, exists, other=0),
+        tl.load(line + 3, exists, other=0),
+    )
 
 
 @triton.jit

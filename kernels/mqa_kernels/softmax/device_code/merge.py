@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from mqa_kernels.attention.device_code.softmax import NO_PEAK, normalize, store_result
 from mqa_kernels.device_code.jit import kernel
 from mqa_kernels.device_code.overlap import wait_for_inputs
 from mqa_kernels.planning.device_code.lines import load_counts, load_item
+from mqa_kernels.softmax.device_code.online import NO_PEAK, normalize, store_result
 
 
 @kernel
@@ -23,7 +23,7 @@ def merge_kernel(
     """Each program takes some rows, one head at a time."""
     wait_for_inputs(False)
     is_listed = fixed_splits == 0
-    places = tl.where(is_listed, load_counts(counts).merges * group_rows, num_rows)
+    places = tl.where(is_listed, load_counts(counts, is_listed).merges * group_rows, num_rows)
     for task in range(tl.program_id(0), places * CONFIG.heads, tl.num_programs(0)):
         place, head = task // CONFIG.heads, task % CONFIG.heads
         group, member = load_item(merges, place // group_rows, is_listed), place % group_rows

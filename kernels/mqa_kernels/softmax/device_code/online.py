@@ -39,8 +39,12 @@ def store_result(
     DIM: tl.constexpr,
 ) -> None:
     """Stores finished rows. The sink joins here, and so once however the row was split."""
+    if result.key_lse is not None:
+        key_lse = tl.where(log_total == -float("inf"), float("inf"), log_total * LN_2)
+        tl.store(result.key_lse + vector, key_lse, live)
     if result.sinks is not None:
         sink = tl.load(result.sinks + head, live, other=0.0).to(tl.float32) * LOG2_E
+        sink = tl.minimum(sink, -NO_PEAK, tl.PropagateNan.ALL)  # A sink of +inf takes all weight.
         peak = tl.maximum(tl.maximum(log_total, sink), NO_PEAK)
         share = tl.exp2(log_total - peak)
         output, log_total = normalize(output * share[:, None], peak, share + tl.exp2(sink - peak))

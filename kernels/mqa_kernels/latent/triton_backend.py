@@ -1,0 +1,199 @@
+"""Launches the latent attention kernels, Triton's or Gluon's. Arguments arrive checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from mqa_kernels.checks import row_stride, with_contiguous_rows
+from mqa_kernels.device import Device
+from mqa_kernels.device_code.factors import Factor
+from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
+from mqa_kernels.latent.cache import LatentCache
+from mqa_kernels.latent.cache_args import CacheArgs, CacheConfig
+from mqa_kernels.latent.call import PackedTables, Results
+from mqa_kernels.latent.device_code import split
+from mqa_kernels.latent.device_code.dense import dense_kernel
+from mqa_kernels.latent.device_code.sparse import sparse_kernel
+from mqa_kernels.latent.key_list import KeyList
+from mqa_kernels.latent.plan import (
+    LatentPlan,
+    SparseLaunch,
+    head_groups,
+    pair_flops,
+    rows_per_chunk,
+)
+from mqa_kernels.latent.scoring import LatentScoring
+from mqa_kernels.latent.settings import LatentTile
+from mqa_kernels.launch import launch
+from mqa_kernels.planning.chunks import Pause, in_chunks
+from mqa_kernels.softmax.merging import PartialArgs, ResultArgs, merge_all, merge_planned
+
+
+class CallArgs(NamedTuple):
+    q: torch.Tensor
+    softmax_scale: Factor
+    q_descale: Factor
+    result: ResultArgs
+    partials: PartialArgs
+    peaks: torch.Tensor | None
+
+
+class ListArgs(NamedTuple):
+    """A `KeyList`. A tensor that it lacks is None."""
+
+    cache: CacheArgs
+    indices: torch.Tensor | None
+    lengths: torch.Tensor | None
+    offsets: torch.Tensor | None
+    rows: torch.Tensor | None
+    tables: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A cache, and how a program's nth key is found in it."""
+
+    cache: CacheConfig
+    is_listed: bool
+    """The nth entry of a list names the key. Otherwise n itself does."""
+    is_paged: bool
+    """That name is a position, to look up in a block table. Otherwise it is a slot."""
+    is_aligned: bool = False
+    """Every tile lies within one block."""
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    """What a latent attention kernel is compiled for."""
+
+    heads: int
+    head_dim: int
+    q_stride: int
+    query_fp8: SmallFloat | None
+    queries: int
+    tile: int
+    operand: tl.dtype
+    is_causal: bool
+    source: Source
+    extra_source: Source | None
+    layouts: object
+    """Gluon's."""
+
+    @property
+    def head_groups(self) -> int:
+        return -(-self.heads // self.queries)
+
+
+def dense(
+    results: Results,
+    q: torch.Tensor,
+    cache: LatentCache,
+    plan: LatentPlan,
+    scoring: LatentScoring,
+    pause: Pause | None,
+    tables: PackedTables | None,
+) -> None:
+    device, cache_config = plan.device, CacheConfig.of(cache, plan.device)
+    for work, settings in zip(plan.work(), plan.spec.settings, strict=True):
+        source = Source(cache_config, False, True, cache.layout.block_size % settings.tile == 0)
+        kernel, body, config = _program(dense_kernel, q, [source], settings, device)
+        call = _call_args(results, q, scoring, work.counts.partials)
+        entries, offsets = (work.tables, None) if tables is None else tables
+        for items in in_chunks(work, pause):
+            launch(
+                kernel, len(items) * head_groups(plan.heads, settings), device, settings,
+                call, CacheArgs.of(cache, cache_config), cache.num_blocks, items,
+                entries, offsets, entries.shape[-1], plan.spec.batch.window, body, config,
+            )  # fmt: skip
+        merge_planned(call.result, call.partials, work, 0)
+
+
+def sparse(
+    results: Results,
+    q: torch.Tensor,
+    lists: Sequence[KeyList],
+    scoring: LatentScoring,
+    how: SparseLaunch,
+    pause: Pause | None,
+) -> None:
+    device, _, settings, splits, keys_per_row = how
+    (rows, heads, _), layout = q.shape, lists[0].cache.layout
+    sources = [
+        Source(CacheConfig.of(keys.cache, device), keys.indices is not None, keys.plan is not None)
+        for keys in lists
+    ]
+    kernel, body, config = _program(sparse_kernel, q, sources, settings, device)
+    call = _call_args(results, q, scoring, rows * splits * (splits > 1))
+    keys = _list_args(lists[0], sources[0], rows)
+    extra = _list_args(lists[1], sources[1], rows) if len(lists) > 1 else (None, 0, 0, 0, 0, 0, 0)
+    step = rows_per_chunk(keys_per_row * pair_flops(heads, layout), device) if pause else rows
+    for first in range(0, max(1, rows), max(1, step)):
+        if first and pause:
+            pause()
+        programs = min(step, rows - first) * splits * head_groups(heads, settings)
+        launch(kernel, programs, device, settings, call, first, splits, *keys, *extra, body, config)
+    merge_all(call.result, call.partials, device, splits)
+
+
+def _program(
+    entry: Any, q: torch.Tensor, sources: Sequence[Source], settings: LatentTile, device: Device
+) -> tuple[Any, Any, LatentConfig]:
+    """The entry point in the language of the settings, the body that it calls, and its config."""
+    body, layouts = split.attend_split, None
+    # Triton's interpreter gets bfloat16 products wrong.
+    operand = tl.float32 if device.arch == "cpu" else tl.bfloat16
+    config = LatentConfig(
+        heads=q.shape[1],
+        head_dim=q.shape[2],
+        q_stride=row_stride(q),
+        query_fp8=FP8_BY_DTYPE.get(q.dtype),
+        queries=settings.queries,
+        tile=settings.tile,
+        operand=tl.float16 if sources[0].cache.is_half else operand,
+        is_causal=entry is dense_kernel,
+        source=sources[0],
+        extra_source=sources[1] if len(sources) > 1 else None,
+        layouts=layouts,
+    )
+    return entry, body, config
+
+
+def _call_args(
+    results: Results, q: torch.Tensor, scoring: LatentScoring, partials: int
+) -> CallArgs:
+    output, lse, key_lse, peaks = results
+    result = ResultArgs(output, lse, Factor.of(scoring.kv_descale, lse), scoring.sinks, key_lse)
+    return CallArgs(
+        q.view(torch.uint8) if q.dtype in FP8_BY_DTYPE else q,
+        Factor.of(scoring.softmax_scale, lse),
+        Factor.of(scoring.q_descale, lse),
+        result,
+        PartialArgs.empty(partials, result),
+        peaks,
+    )
+
+
+def _list_args(keys: KeyList, source: Source, rows: int) -> tuple[Any, ...]:
+    """Integers stay outside the tuple, within which Triton would compile anew for some values."""
+    indices, lengths, offsets = keys.indices, keys.lengths, keys.offsets
+    work = keys.plan and next(keys.plan.work())
+    if indices is not None:
+        indices = with_contiguous_rows(indices) if offsets is None else indices.contiguous()
+    tensors = ListArgs(
+        CacheArgs.of(keys.cache, source.cache),
+        indices,
+        lengths,
+        None if offsets is None else offsets.contiguous(),
+        work.rows if work else None,
+        work.tables if work else None,
+    )
+    return (
+        tensors,
+        keys.cache.num_blocks,
+        *((0, 0) if indices is None else (indices.shape[-1], indices.stride(0))),
+        *((1, 0) if lengths is None or not rows else (rows // len(lengths), lengths.stride(0))),
+        work.tables.shape[1] if work else 0,
+    )
