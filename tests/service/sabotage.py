@@ -6,11 +6,13 @@ from types import SimpleNamespace
 from mqa_kernels import Device, operators
 from mqa_kernels.attention import backends as attention_backends
 from mqa_kernels.indexer import backends as indexer_backends
+from mqa_kernels.latent import backends as latent_backends
 from mqa_kernels.planning.batch import Batch
 
 FUNCTIONS = {
     indexer_backends: ("logits", "mask", "top_k", "write"),
     attention_backends: ("attend", "write"),
+    latent_backends: ("dense", "sparse"),
 }
 
 

@@ -5,15 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mqa_kernels import Device, IndexLayout, KVLayout
+from mqa_kernels import Device, IndexLayout, KVLayout, LatentLayout
 from mqa_kernels.conformance.attention import checks as attention
 from mqa_kernels.conformance.attention.variants import AttentionVariant, KVWriteVariant
 from mqa_kernels.conformance.families import check_for
 from mqa_kernels.conformance.indexer import checks as indexer
 from mqa_kernels.conformance.indexer.variants import IndexerVariant, IndexWriteVariant
+from mqa_kernels.conformance.latent import checks as latent
+from mqa_kernels.conformance.latent.variants import LatentVariant, SparseVariant
 from mqa_kernels.conformance.placement import pool_placement
 from mqa_kernels.conformance.race import fastest_first
 from mqa_kernels.conformance.results import run_check
+from mqa_kernels.latent import torch_backend as latent_torch
 from tests.conftest import Target
 from tests.service.sabotage import Saboteur
 from tests.support import FN, FNUZ
@@ -25,7 +28,17 @@ FP4 = IndexLayout(format="mxfp4", head_dim=96, block_size=7)
 SCALED = KVLayout(
     kv_heads=3, head_dim=32, block_size=48, dtype=FNUZ, order="shuffled", token_scales=True
 )
+LATENT = LatentVariant(layout=LatentLayout(), heads=8)
+V4 = SparseVariant(
+    layout=LatentLayout(format="fp8_584_fnuz", block_size=3),
+    heads=5,
+    is_listed=False,
+    extra_layout=LatentLayout(format="bfloat16_512"),
+    extra_is_listed=True,
+)
 CORNERS = [
+    replace(LATENT, heads=100, q=FNUZ, sinks=F16),
+    replace(V4, q=F32, placement="apart"),
     IndexerVariant(layout=IndexLayout(block_size=1), heads=1, q=FN, q_scales=True, weights=F16),
     IndexerVariant(layout=FP4, heads=3, q=torch.uint8, q_scales=True, placement="apart"),
     replace(KV, heads=1, q=F32, sinks=F16, placement="large_pool"),
@@ -39,7 +52,7 @@ CORNERS = [
 
 @pytest.fixture(autouse=True)
 def _thorough_on_a_cpu_too(monkeypatch):
-    for module in (indexer, attention):
+    for module in (indexer, attention, latent):
         monkeypatch.setattr(module, "_brief", module._thorough)
 
 
@@ -88,6 +101,14 @@ def reads_unused_slots(q, cache, plan, scoring, pause, output, lse):
     output += 0 * cache.values[next(plan.work()).tables[0, :4]].sum()
 
 
+def last_head_of_a_split_row(results, q, cache, plan, *_):
+    results.output[0, -1] *= 1.01 if plan.spec.split_kv > 1 else 1
+
+
+def drops_the_second_list(results, q, lists, *others):
+    latent_torch.sparse(results, q, lists[:1], *others)
+
+
 def writes_skipped_tokens(cache, keys, values, slots, *_):
     cache.keys[-1, -1] = cache.keys[0, 0] = 0
 
@@ -104,6 +125,8 @@ def writes_skipped_tokens(cache, keys, values, slots, *_):
         (KV, "attend", merge, "'split_kv': 3}: the error"),
         (KV, "attend", window, "log-sum-exp"),
         (KV, "attend", reads_unused_slots, "the error is nan"),
+        (LATENT, "dense", last_head_of_a_split_row, "attention with SplitKV 3: the error"),
+        (V4, "sparse", drops_the_second_list, "attention with SplitKV 1: the error"),
         (KVWriteVariant(layout=KV.layout), "write", writes_skipped_tokens, "bytes of the keys"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

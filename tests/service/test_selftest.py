@@ -272,7 +272,7 @@ def test_an_mi300x_is_timed_in_its_own_flavour_and_checked_in_large_pools():
     device = Device(torch.device("cpu"), "MI300X", "gfx942", 304)
     assert families.timed_variants(device)[0].layout.format == "fp8_e4m3fnuz"
     large = {v.label for v in families.checked_variants(device) if v.placement == "large_pool"}
-    assert large == {"indexer", "attention", "write"}
+    assert large == {"indexer", "attention", "latent", "write"}
 
 
 @pytest.mark.gpu

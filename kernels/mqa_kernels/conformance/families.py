@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from mqa_kernels import Device
-from mqa_kernels.conformance import attention, indexer
+from mqa_kernels.conformance import attention, indexer, latent
 from mqa_kernels.conformance.family import Fault, Sweep
 from mqa_kernels.conformance.results import Check
 from mqa_kernels.conformance.samples import Rng
@@ -13,7 +13,7 @@ from mqa_kernels.conformance.variants import ReadVariant, Variant
 from mqa_kernels.conformance.workloads import Workload, make_batches
 from mqa_kernels.formats.floats import E4M3FN, FP8_BY_DTYPE
 
-FAMILIES = (indexer.FAMILY, attention.FAMILY)
+FAMILIES = (indexer.FAMILY, attention.FAMILY, latent.FAMILY)
 
 _FAMILY_OF = {kind: family for family in FAMILIES for kind in family.checks}
 LABELS = tuple(dict.fromkeys(kind.label for kind in _FAMILY_OF))
