@@ -27,7 +27,9 @@ class Golden:
     def __init__(self, name, device="cpu"):
         with safe_open(GOLDEN / f"{name}.safetensors", "pt") as file:
             for key, value in json.loads(file.metadata()["args"]).items():
-                setattr(self, key, getattr(torch, value) if key.endswith("dtype") else value)
+                setattr(
+                    self, key, vars(torch).get(value, value) if key.endswith("dtype") else value
+                )
             for key in file.keys():  # noqa: SIM118
                 setattr(self, key, file.get_tensor(key).to(device, copy=True))
 

@@ -25,9 +25,12 @@ from mqa_kernels.latent.dense import attend_latent
 from mqa_kernels.latent.key_list import KeyList
 from mqa_kernels.latent.plan import LatentPlan, SparsePlan, plan_latent, plan_sparse
 from mqa_kernels.latent.reference import reference_latent
+from mqa_kernels.latent.rotate import rotate
+from mqa_kernels.latent.rotation import RMSNorm, Rotation
 from mqa_kernels.latent.scoring import LatentScoring
 from mqa_kernels.latent.sparse import attend_sparse
 from mqa_kernels.latent.write import write_latent
+from mqa_kernels.latent.write_reference import reference_rotate
 from mqa_kernels.launch import compile_count
 from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
@@ -57,6 +60,8 @@ __all__ = [
     "LatentPlan",
     "LatentScoring",
     "LogitsPlan",
+    "RMSNorm",
+    "Rotation",
     "Rows",
     "Schedule",
     "Scoring",
@@ -80,8 +85,10 @@ __all__ = [
     "reference_attention",
     "reference_latent",
     "reference_logits",
+    "reference_rotate",
     "reference_top_k",
     "reorder_blocks",
+    "rotate",
     "select",
     "top_k",
     "write_index_keys",

@@ -21,6 +21,7 @@ from tests.compile.calls import (
     UnplannedLogits,
 )
 from tests.compile.chips import CHIPS
+from tests.compile.latent_writes import WRITER_CALLS
 from tests.compile.launches import Launch, launches_of
 
 ARCHS = ("gfx942", "gfx950", "gfx1250", "sm_90")
@@ -54,6 +55,7 @@ def _demanding() -> Iterator[Call]:
         )
     yield from (IndexWrite("fp8", shuffled=True), KVWrite(128, "fp8", token_scales=True), TopK())
     yield Copies()
+    yield from WRITER_CALLS
     yield Gather("fp8", shuffled=True, huge=True)
     yield from (
         Planning(form) for form in ("decode", "ends", "prefill", "ranges", "contiguous", "host")

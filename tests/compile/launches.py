@@ -10,11 +10,13 @@ from mqa_kernels.attention import triton_backend as attention
 from mqa_kernels.attention.settings import TileSettings
 from mqa_kernels.indexer import triton_backend as indexer
 from mqa_kernels.indexer.settings import LogitsSettings
+from mqa_kernels.latent import write_triton
 from mqa_kernels.launch import LaunchSettings
 from mqa_kernels.planning import triton_backend as planning
 from mqa_kernels.staging import copies
 from tests.compile.calls import Call, Planning
 from tests.compile.chips import Chip
+from tests.compile.latent_writes import WriterCall
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Launch:
         order = self.call.order if isinstance(settings, TileSettings) else None
         if self.reads_cache:
             return self.name, order, settings
-        form = self.call if isinstance(self.call, Planning) else None
+        form = self.call if isinstance(self.call, Planning | WriterCall) else None
         return self.kernel.fn.__module__, self.name, settings, form
 
     @property
@@ -109,6 +111,7 @@ def launches_of(chip: Chip, call: Call) -> list[Launch]:
         mock.patch.object(indexer, "launch", record),
         mock.patch.object(planning, "launch", record),
         mock.patch.object(copies, "launch", record),
+        mock.patch.object(write_triton, "launch", record),
     ):
         if call.is_offered():
             call()

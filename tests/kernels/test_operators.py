@@ -11,6 +11,7 @@ import mqa_kernels as mqa
 from mqa_kernels import IndexLayout, KVLayout, aiter, deep_gemm, operators
 from tests.aiter.engines import CASES, index, vllm
 from tests.aiter.support import GPU, ints, same_bytes
+from tests.latent.writes import WriterStep
 from tests.support import FN, Golden, assert_logits
 
 
@@ -205,6 +206,7 @@ def sample_calls():
         for case in cases:
             case.call(case.on("cpu"))
         schedule_size()
+        WriterStep()()
     return calls.by_name, layers
 
 

@@ -2,10 +2,38 @@
 
 import torch
 
-from mqa_kernels.checks import FLOAT_DTYPES, IndexLike, Scalar, check_tensor, scalar_value
+from mqa_kernels.checks import (
+    FLOAT_DTYPES,
+    IndexLike,
+    Scalar,
+    check_same_device,
+    check_scalar,
+    check_shape,
+    check_tensor,
+)
 from mqa_kernels.device import Backend
-from mqa_kernels.latent.cache import LatentCache, fields_of
-from mqa_kernels.planning.slots import DeviceSlots, Slots, check_slots, slots_tensor
+from mqa_kernels.errors import InvalidArgument
+from mqa_kernels.formats.latent_layout import LatentLayout
+from mqa_kernels.latent import cache as caches
+from mqa_kernels.latent import rotation as rotations
+from mqa_kernels.latent.cache import LatentCache
+from mqa_kernels.latent.rotation import RMSNorm, Rotation, Transform, check_transform
+from mqa_kernels.latent.vectors import Move, Vectors, dense
+from mqa_kernels.latent.write_backends import run_moves
+from mqa_kernels.operators import join_scalar, operator, split_scalar
+from mqa_kernels.planning.slots import DeviceSlots, Slots, slots_tensor
+
+
+def check_latent_keys(layout: LatentLayout, keys: torch.Tensor, tokens: int) -> None:
+    check_tensor("keys", keys, (tokens, layout.head_dim), FLOAT_DTYPES)
+
+
+def check_latent_descale(layout: LatentLayout, kv_descale: Scalar) -> None:
+    check_scalar("kv_descale", kv_descale)
+    if not layout.takes_descale and (isinstance(kv_descale, torch.Tensor) or kv_descale != 1):
+        raise InvalidArgument(
+            f"kv_descale is {kv_descale}; a write to a {layout.format} cache needs 1"
+        )
 
 
 def write_latent(
@@ -14,22 +42,49 @@ def write_latent(
     slots: Slots | DeviceSlots | IndexLike,
     *,
     kv_descale: Scalar = 1.0,
+    norm: RMSNorm | None = None,
+    rotation: Rotation | None = None,
     backend: Backend | None = None,
 ) -> None:
-    """Stores float `keys` `[tokens, head_dim]` at `slots` `[tokens]`."""
-    layout, token, slots = cache.layout, cache.layout.token, slots_tensor(slots, cache)
-    check_slots(slots, cache.num_slots, cache.device, "torch")
-    check_tensor("keys", keys, (len(slots), layout.head_dim), FLOAT_DTYPES)
-    keys, slots = keys[slots >= 0].float(), slots[slots >= 0].long()
-    places, fields = (slots // layout.block_size, slots % layout.block_size), fields_of(cache)
-    codes, rope = keys.tensor_split([token.codes], dim=1)
-    fields.rope[places] = rope.bfloat16()
-    if layout.fp8 and token.group:
-        groups = codes.unflatten(1, (-1, token.group))
-        exponents = (groups.abs().amax(2) / layout.fp8.largest).clamp(min=1e-4).log2().ceil()
-        codes = (groups / exponents.exp2()[..., None]).flatten(1)
-        scales = exponents + 127 if token.scale_dtype == torch.uint8 else exponents.exp2()
-        fields.scales[..., : scales.shape[1]][places] = scales.to(token.scale_dtype)
-    elif layout.fp8:
-        codes = codes / scalar_value(kv_descale)
-    fields.codes[places] = layout.fp8.encode(codes) if layout.fp8 else codes.to(token.dtype)
+    """Stores float `keys` `[tokens, head_dim]` at `slots` `[tokens]`.
+
+    A cache of plain FP8 stores them divided by `kv_descale`; attend with the same. FP8 and float16
+    saturate, and a NaN stays a NaN. `norm` and `rotation` come first, as in `rotate`.
+    """
+    stored, steps = caches.operands(cache), rotations.operands(norm, rotation)
+    slots, descale = slots_tensor(slots, cache), split_scalar(kv_descale)
+    _write_latent(*stored, keys, slots, *descale, *steps, backend)
+
+
+@operator("data", "scales")
+def _write_latent(
+    format: str,
+    block_size: int,
+    data: torch.Tensor,
+    scales: torch.Tensor | None,
+    keys: torch.Tensor,
+    slots: torch.Tensor,
+    kv_descale: float,
+    kv_tensor: torch.Tensor | None,
+    weight: torch.Tensor | None,
+    eps: float | None,
+    positions: torch.Tensor | None,
+    frequencies: torch.Tensor | None,
+    cos: torch.Tensor | None,
+    sin: torch.Tensor | None,
+    offset: int,
+    is_neox: bool,
+    backend: str | None,
+) -> None:
+    cache = caches.from_operands(format, block_size, data, scales)
+    descale = join_scalar(kv_descale, kv_tensor)
+    transform = Transform(
+        *rotations.from_operands(weight, eps, positions, frequencies, cos, sin, offset, is_neox)
+    )
+    check_shape("slots", slots.shape, ("tokens",))
+    check_latent_keys(cache.layout, keys, len(slots))
+    check_latent_descale(cache.layout, descale)
+    check_same_device(data.device, keys=keys, kv_descale=kv_tensor)
+    check_transform(transform, len(keys), cache.layout.head_dim, data.device)
+    move = Move(Vectors.of(dense(keys)), Vectors.in_cache(cache, descale), "at_slot")
+    run_moves([move], slots, transform, backend)

@@ -1,0 +1,110 @@
+"""The latent writers in PyTorch. Arguments arrive checked."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+
+from mqa_kernels.checks import scalar_value
+from mqa_kernels.device import Device
+from mqa_kernels.formats.floats import E8M0_ONE, FP8_BY_DTYPE, SmallFloat
+from mqa_kernels.formats.latent_layout import ROPE_DIM
+from mqa_kernels.latent.rotation import HADAMARD_DIM, PAIRS, Rotation, Transform
+from mqa_kernels.latent.vectors import SCALE_FLOOR, Move, Vectors
+
+_Places: TypeAlias = tuple[torch.Tensor, ...]
+
+
+def move(
+    moves: Sequence[Move], slots: torch.Tensor | None, transform: Transform, device: Device
+) -> None:
+    for source, target, placing in moves:
+        tokens = torch.arange(len(source.rope), device=device.torch_device)
+        if slots is not None and placing != "always":
+            tokens = tokens[slots >= 0]
+        vectors = torch.cat([source.nope[tokens].float(), source.rope[tokens].float()], dim=2)
+        vectors = transformed(vectors, tokens, transform)
+        if slots is not None and placing == "at_slot":
+            store_at_slots(target, slots[tokens], vectors[:, 0])
+        else:
+            _store(target, (tokens,), vectors)
+
+
+def transformed(vectors: torch.Tensor, tokens: torch.Tensor, transform: Transform) -> torch.Tensor:
+    """`vectors` are float32 `[n, heads, head_dim]`, and belong to these `tokens` of the batch."""
+    norm, rotation, inverse, hadamard = transform
+    if norm is not None:
+        vectors = vectors * (vectors.square().mean(dim=2, keepdim=True) + norm.eps).rsqrt()
+        vectors = vectors if norm.weight is None else vectors * norm.weight
+    if rotation is not None:
+        rope = rotated(vectors[..., -ROPE_DIM:], tokens, rotation, inverse=inverse)
+        vectors = torch.cat([vectors[..., :-ROPE_DIM], rope], dim=2)
+    if hadamard:
+        for _ in range(HADAMARD_DIM.bit_length() - 1):
+            even, odd = vectors[..., ::2], vectors[..., 1::2]
+            vectors = torch.cat([even + odd, even - odd], dim=2)
+        vectors = vectors * HADAMARD_DIM**-0.5
+    return vectors
+
+
+def rotated(
+    rope: torch.Tensor, tokens: torch.Tensor, rotation: Rotation, *, inverse: bool = False
+) -> torch.Tensor:
+    positions = (rotation.positions[tokens, None].long() + rotation.offset).clamp(min=0)
+    if rotation.cos is not None and rotation.sin is not None:
+        positions = positions.clamp(max=len(rotation.cos) - 1)
+        cos, sin = rotation.cos[positions].float(), rotation.sin[positions].float()
+    else:
+        assert rotation.frequencies is not None
+        angles = positions[..., None].float() * rotation.frequencies
+        cos, sin = angles.cos(), angles.sin()
+    sin = -sin if inverse else sin
+    shape, axis = ((2, PAIRS), 2) if rotation.is_neox else ((PAIRS, 2), 3)
+    a, b = rope.unflatten(2, shape).unbind(axis)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=axis).flatten(2)
+
+
+def store_at_slots(target: Vectors, slots: torch.Tensor, vectors: torch.Tensor) -> None:
+    block_size = target.rope.shape[1]
+    _store(target, (slots.long() // block_size, slots.long() % block_size), vectors)
+
+
+def _store(target: Vectors, places: _Places, vectors: torch.Tensor) -> None:
+    exponents = []
+    parts = vectors[..., :-ROPE_DIM], vectors[..., -ROPE_DIM:]
+    for field, values in zip((target.nope, target.rope), parts, strict=True):
+        if (fp8 := FP8_BY_DTYPE.get(field.dtype)) is None:
+            field[places] = rounded(values, field.dtype)
+            continue
+        if target.group:
+            groups = values.unflatten(-1, (-1, target.group))
+            exponents.append(_scale_exponents(groups, fp8))
+            values = (groups * _power_of_two(-exponents[-1])[..., None]).flatten(-2)
+        else:
+            values = values * (values.new_ones(()) * scalar_value(target.descale)).reciprocal()
+        field.view(torch.uint8)[places] = fp8.encode(values)
+    if target.scales is not None:
+        found = torch.cat(exponents, dim=-1)
+        scales = found + E8M0_ONE if target.scales.dtype == torch.uint8 else _power_of_two(found)
+        unused = target.scales.shape[2] - scales.shape[-1]
+        target.scales[places] = torch.nn.functional.pad(scales, (0, unused)).to(target.scales.dtype)
+
+
+def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """float16 saturates."""
+    return (values.clamp(-65504, 65504) if dtype == torch.float16 else values).to(dtype)
+
+
+def _scale_exponents(groups: torch.Tensor, fp8: SmallFloat) -> torch.Tensor:
+    # A NaN or an infinity must not rescale its finite neighbours.
+    peaks = groups.nan_to_num(0, 0, 0).abs().amax(dim=-1)
+    # On a GPU, torch would multiply by the rounded reciprocal of a scalar divisor.
+    return _ceil_exponent((peaks / peaks.new_tensor(fp8.largest)).clamp(min=SCALE_FLOOR))
+
+
+def _ceil_exponent(magnitudes: torch.Tensor) -> torch.Tensor:
+    return ((magnitudes.view(torch.int32) + 0x7FFFFF) >> 23) - 127
+
+
+def _power_of_two(exponents: torch.Tensor) -> torch.Tensor:
+    return ((exponents + 127) << 23).view(torch.float32)

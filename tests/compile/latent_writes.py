@@ -1,0 +1,74 @@
+"""Calls of the latent writers. Each takes its own way through a kernel, so each is a case."""
+
+from dataclasses import dataclass
+
+import torch
+
+import mqa_kernels as mqa
+from tests.compile.calls import Call, _pool
+
+SLOTS = mqa.DeviceSlots(torch.zeros(2, dtype=torch.int64))
+
+
+def _halves(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def _rotation(tables: bool, is_neox: bool = False) -> mqa.Rotation:
+    angles = {"cos": _halves(9, 32), "sin": _halves(9, 32)}
+    angles = angles if tables else {"frequencies": torch.empty(32)}
+    return mqa.Rotation(SLOTS.slots.int(), **angles, is_neox=is_neox)
+
+
+def _latent_cache(format: str, huge: bool) -> mqa.LatentCache:
+    layout = mqa.LatentLayout(format=format)
+    return mqa.LatentCache.from_blocks(layout, _pool(layout, huge))
+
+
+class WriterCall(Call):
+    pass
+
+
+@dataclass(frozen=True)
+class LatentWrite(WriterCall):
+    format: str
+    rotates: bool = False
+    huge: bool = False
+
+    def __call__(self) -> None:
+        cache = _latent_cache(self.format, self.huge)
+        keys = _halves(2, cache.layout.head_dim)
+        steps = {"norm": mqa.RMSNorm(keys[0]), "rotation": _rotation(False)}
+        mqa.write_latent(cache, keys, SLOTS, **steps if self.rotates else {})
+
+
+@dataclass(frozen=True)
+class Rotate(WriterCall):
+    head_dim: int
+    tables: bool = False
+    norm: bool = False
+    hadamard: bool = False
+    inverse_in_place: bool = False
+
+    def __call__(self) -> None:
+        x = _halves(2, 64, self.head_dim)
+        mqa.rotate(
+            x,
+            _rotation(self.tables, is_neox=self.tables),
+            norm=mqa.RMSNorm() if self.norm else None,
+            inverse=self.inverse_in_place,
+            hadamard=self.hadamard,
+            out=x if self.inverse_in_place else None,
+        )
+
+
+WRITER_CALLS = (
+    LatentWrite("float16"),
+    LatentWrite("fp8_e4m3fnuz", huge=True),
+    LatentWrite("fp8_656"),
+    LatentWrite("fp8_584", rotates=True, huge=True),
+    LatentWrite("fp8_544_fnuz"),
+    Rotate(512, norm=True),
+    Rotate(512, inverse_in_place=True),
+    Rotate(128, tables=True, hadamard=True),
+)
