@@ -21,6 +21,8 @@ from mqa_kernels.indexer.select import SelectPlan, plan_select, select
 from mqa_kernels.indexer.top_k import top_k
 from mqa_kernels.indexer.write import quantize_queries, write_index_keys
 from mqa_kernels.latent.cache import LatentCache
+from mqa_kernels.latent.compress import compress
+from mqa_kernels.latent.compressor import CompressorState
 from mqa_kernels.latent.dense import attend_latent
 from mqa_kernels.latent.key_list import KeyList
 from mqa_kernels.latent.plan import LatentPlan, SparsePlan, plan_latent, plan_sparse
@@ -30,7 +32,7 @@ from mqa_kernels.latent.rotation import RMSNorm, Rotation
 from mqa_kernels.latent.scoring import LatentScoring
 from mqa_kernels.latent.sparse import attend_sparse
 from mqa_kernels.latent.write import write_latent
-from mqa_kernels.latent.write_reference import reference_rotate
+from mqa_kernels.latent.write_reference import reference_compress, reference_rotate
 from mqa_kernels.launch import compile_count
 from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
@@ -46,6 +48,7 @@ __all__ = [
     "AttentionKernel",
     "AttentionPlan",
     "Backend",
+    "CompressorState",
     "Device",
     "DeviceRows",
     "DeviceSlots",
@@ -74,6 +77,7 @@ __all__ = [
     "attend_sparse",
     "backends_for",
     "compile_count",
+    "compress",
     "legacy_split_kv",
     "mqa_logits",
     "plan_attention",
@@ -83,6 +87,7 @@ __all__ = [
     "plan_sparse",
     "quantize_queries",
     "reference_attention",
+    "reference_compress",
     "reference_latent",
     "reference_logits",
     "reference_rotate",

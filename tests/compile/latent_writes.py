@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 import mqa_kernels as mqa
+from mqa_kernels.formats.index_layout import ELEMENTS
 from tests.compile.calls import Call, _pool
 
 SLOTS = mqa.DeviceSlots(torch.zeros(2, dtype=torch.int64))
@@ -62,6 +63,31 @@ class Rotate(WriterCall):
         )
 
 
+@dataclass(frozen=True)
+class Compress(WriterCall):
+    ratio: int
+    format: str
+    tables: bool = False
+    hadamard: bool = False
+    huge: bool = False
+
+    def __call__(self) -> None:
+        if self.format in ELEMENTS:
+            layout = mqa.IndexLayout(format=self.format, shuffled=True)
+            cache = mqa.IndexCache.from_blocks(layout, _pool(layout, self.huge))
+        else:
+            cache = _latent_cache(self.format, self.huge)
+        state = mqa.CompressorState.zeros(
+            2, self.ratio, cache.layout.head_dim, speculative_tokens=3
+        )
+        width, weight = state.kv.shape[2], torch.empty(cache.layout.head_dim)
+        mqa.compress(
+            cache, _halves(2, width), _halves(2, width), SLOTS, ratio=self.ratio, state=state,
+            state_slots=SLOTS.slots, rotation=_rotation(self.tables), norm=mqa.RMSNorm(weight),
+            ape=torch.empty(self.ratio, width) if self.tables else None, hadamard=self.hadamard,
+        )  # fmt: skip
+
+
 WRITER_CALLS = (
     LatentWrite("float16"),
     LatentWrite("fp8_e4m3fnuz", huge=True),
@@ -71,4 +97,8 @@ WRITER_CALLS = (
     Rotate(512, norm=True),
     Rotate(512, inverse_in_place=True),
     Rotate(128, tables=True, hadamard=True),
+    Compress(4, "fp8_584", tables=True, huge=True),
+    Compress(128, "bfloat16_512", tables=True),
+    Compress(4, "fp8_e4m3fn"),
+    Compress(4, "mxfp4", hadamard=True),
 )

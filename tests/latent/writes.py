@@ -41,6 +41,9 @@ class WriterStep:
         self.positions = torch.arange(5, device=device)
         self.rotation = mqa.Rotation(self.positions, FREQUENCIES.to(device))
         self.norm = mqa.RMSNorm(torch.rand(512).to(device))
+        self.entries = mqa.IndexCache.zeros(mqa.IndexLayout(), 1, device)
+        self.rings = torch.zeros(1, 2, 8, 256, device=device)
+        self.state = mqa.CompressorState(self.rings[:, 0], self.rings[:, 1])
         self.x = torch.randn(5, 2, 512).to(device)
 
     def __call__(self):
@@ -49,7 +52,11 @@ class WriterStep:
         mqa.write_latent(
             self.window, q[:, 0], slots, norm=self.norm, rotation=self.rotation, **common
         )
+        mqa.compress(
+            self.entries, q[:, 0, :256], q[:, 1, :256], slots, ratio=4, state=self.state,
+            state_slots=self.positions * 0, rotation=self.rotation, norm=mqa.RMSNorm(), **common,
+        )  # fmt: skip
         return mqa.rotate(q, self.rotation, inverse=True, out=q, **common)
 
     def written(self):
-        return [self.window.data, self.window.scales]
+        return [self.window.data, self.window.scales, self.entries.values, self.rings]

@@ -61,6 +61,14 @@ class WriteConfig:
     scale_stride: int
     tile: int = 4
 
+    @classmethod
+    def of(
+        cls, cache: IndexCache, *, pow2: bool, floor: float, key_stride: int = 0
+    ) -> "WriteConfig":
+        padded_dim = 128 if cache.layout.fp4 else triton.next_power_of_2(cache.layout.head_dim)
+        strides = cache.values.stride(0), cache.scales.stride(0)
+        return cls(padded_dim, pow2, floor, key_stride, *strides)
+
 
 @dataclass(frozen=True)
 class TopKConfig:
@@ -212,14 +220,7 @@ def write(
     pow2: bool,
     floor: float,
 ) -> None:
-    config = WriteConfig(
-        padded_dim=128 if cache.layout.fp4 else triton.next_power_of_2(cache.layout.head_dim),
-        pow2=pow2,
-        floor=floor,
-        key_stride=row_stride(keys),
-        value_stride=cache.values.stride(0),
-        scale_stride=cache.scales.stride(0),
-    )
+    config = WriteConfig.of(cache, pow2=pow2, floor=floor, key_stride=row_stride(keys))
     launch(
         write_kernel, triton.cdiv(len(keys), config.tile), device, LaunchSettings(num_warps=2),
         keys, slots, len(keys), cache.num_slots, cache.values, cache.scales, cache.layout, config,

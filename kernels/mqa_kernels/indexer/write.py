@@ -28,6 +28,10 @@ _QUERY_FLOOR = 1e-10
 _FP4_FLOOR = 6 * 2.0**-126
 
 
+def key_floor(layout: IndexLayout) -> float:
+    return _FP4_FLOOR if layout.fp4 else _KEY_FLOOR
+
+
 def check_key_scales(layout: IndexLayout, key_scales: object) -> None:
     check_choice("key_scales", key_scales, ("pow2",) if layout.fp4 else ("pow2", "exact"))
 
@@ -77,14 +81,13 @@ def _write_index_keys(
     check_slots(slots, cache.num_slots, device, chosen)
     check_index_keys(cache.layout, keys, len(slots))
     check_same_device(device.torch_device, keys=keys)
-    floor = _FP4_FLOOR if cache.layout.fp4 else _KEY_FLOOR
     backends.load(chosen).write(
         cache,
         with_contiguous_rows(keys),
         slots.contiguous(),
         device,
         pow2=key_scales == "pow2",
-        floor=floor,
+        floor=key_floor(cache.layout),
     )
 
 

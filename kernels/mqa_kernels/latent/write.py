@@ -53,7 +53,8 @@ def write_latent(
     """
     stored, steps = caches.operands(cache), rotations.operands(norm, rotation)
     slots, descale = slots_tensor(slots, cache), split_scalar(kv_descale)
-    _write_latent(*stored, keys, slots, *descale, *steps, backend)
+    arguments = *stored, keys, slots, *descale, *steps, backend
+    _write_latent(*arguments)
 
 
 @operator("data", "scales")

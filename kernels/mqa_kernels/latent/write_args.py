@@ -12,7 +12,7 @@ import triton
 
 from mqa_kernels.device_code.factors import Factor
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
-from mqa_kernels.latent.rotation import Transform
+from mqa_kernels.latent.rotation import Rotation, Transform
 from mqa_kernels.latent.vectors import Vectors, dense
 
 
@@ -68,12 +68,12 @@ class VectorConfig:
 class TransformArgs(NamedTuple):
     """A step that is left out has None for its fields."""
 
-    weight: torch.Tensor | None
-    eps: float | None
-    frequencies: torch.Tensor | None
-    cos: View | None
-    sin: View | None
-    last_position: int | None
+    weight: torch.Tensor | None = None
+    eps: float | None = None
+    frequencies: torch.Tensor | None = None
+    cos: View | None = None
+    sin: View | None = None
+    last_position: int | None = None
 
 
 @dataclass(frozen=True)
@@ -83,21 +83,22 @@ class TransformConfig:
     hadamard: bool
 
 
-def transform_args(
-    transform: Transform,
-) -> tuple[torch.Tensor | None, int, int, TransformArgs, TransformConfig]:
-    """The positions, their stride and their offset come first: no value of theirs may compile."""
+def position_args(rotation: Rotation | None) -> tuple[torch.Tensor | None, int, int]:
+    """Outside any tuple, so that neither their alignment nor a value causes a compile."""
+    if rotation is None:
+        return None, 0, 0
+    return rotation.positions, rotation.positions.stride(0), int(rotation.offset)
+
+
+def transform_args(transform: Transform) -> tuple[TransformArgs, TransformConfig]:
     norm, rotation, inverse, hadamard = transform
-    args = TransformArgs(*[None] * len(TransformArgs._fields))
+    args = TransformArgs()
     if norm is not None:
         weight = None if norm.weight is None else dense(norm.weight)
         args = args._replace(weight=weight, eps=float(norm.eps))
-    if rotation is None:
-        return None, 0, 0, args, TransformConfig(False, inverse, hadamard)
-    if rotation.frequencies is not None:
+    if rotation is not None and rotation.frequencies is not None:
         args = args._replace(frequencies=dense(rotation.frequencies))
-    if rotation.cos is not None and rotation.sin is not None:
+    if rotation is not None and rotation.cos is not None and rotation.sin is not None:
         cos, sin = View.of(dense(rotation.cos)), View.of(dense(rotation.sin))
         args = args._replace(cos=cos, sin=sin, last_position=len(rotation.cos) - 1)
-    config = TransformConfig(bool(rotation.is_neox), inverse, hadamard)
-    return rotation.positions, rotation.positions.stride(0), int(rotation.offset), args, config
+    return args, TransformConfig(bool(rotation and rotation.is_neox), inverse, hadamard)

@@ -8,6 +8,7 @@ import torch
 from mqa_kernels.checks import checks_wait
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.latent import write_torch
+from mqa_kernels.latent.compressor import Compression, Target
 from mqa_kernels.latent.rotation import Transform, check_positions
 from mqa_kernels.latent.vectors import Move
 from mqa_kernels.planning.slots import check_slots
@@ -24,6 +25,11 @@ class WriteBackend(Protocol):
         device: Device,
     ) -> None:
         """Makes one move, or two over the same tokens, in one launch."""
+
+    def compress(
+        self, step: Compression, transform: Transform, target: Target, device: Device
+    ) -> None:
+        """`transform` has the entries' positions. A token with no state slot is skipped."""
 
 
 def load(backend: Backend) -> WriteBackend:

@@ -1,8 +1,11 @@
 """Rotation and compression as their definitions read, in float64. Slow but obvious."""
 
+from dataclasses import replace
+
 import torch
 
 from mqa_kernels.formats.latent_layout import ROPE_DIM
+from mqa_kernels.latent.compressor import overlap
 from mqa_kernels.latent.rotation import PAIRS, RMSNorm, Rotation
 
 
@@ -38,3 +41,27 @@ def _turn(rotation: Rotation, position: int) -> torch.Tensor:
         return torch.complex(rotation.cos[position].double(), rotation.sin[position].double())
     assert rotation.frequencies is not None
     return (1j * (position * rotation.frequencies).double()).exp()
+
+
+def reference_compress(
+    kv: torch.Tensor,
+    gates: torch.Tensor,
+    *,
+    ratio: int,
+    rotation: Rotation,
+    norm: RMSNorm,
+    ape: torch.Tensor | None = None,
+    hadamard: bool = False,
+) -> torch.Tensor:
+    """The entries `[tokens // ratio, head_dim]` that `compress` makes of one whole sequence."""
+    count, head_dim = len(kv) // ratio, kv.shape[1] // overlap(ratio)
+    kv, gates = (x[: count * ratio].double().unflatten(0, (count, ratio)) for x in (kv, gates))
+    both = torch.stack([kv, gates if ape is None else gates + ape])
+    pooled = kv.new_empty((count, head_dim))
+    for entry in range(count):
+        members = both[:, entry, :, -head_dim:]
+        if overlap(ratio) == 2 and entry > 0:
+            members = torch.cat([both[:, entry - 1, :, :head_dim], members], dim=1)
+        pooled[entry] = (members[1].softmax(dim=0) * members[0]).sum(dim=0)
+    firsts = replace(rotation, positions=rotation.positions[: count * ratio : ratio])
+    return reference_rotate(pooled, firsts, norm=norm, hadamard=hadamard)

@@ -9,6 +9,9 @@ from mqa_kernels.checks import scalar_value
 from mqa_kernels.device import Device
 from mqa_kernels.formats.floats import E8M0_ONE, FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.formats.latent_layout import ROPE_DIM
+from mqa_kernels.indexer import torch_backend as indexer
+from mqa_kernels.indexer.write import key_floor
+from mqa_kernels.latent.compressor import Compression, Target
 from mqa_kernels.latent.rotation import HADAMARD_DIM, PAIRS, Rotation, Transform
 from mqa_kernels.latent.vectors import SCALE_FLOOR, Move, Vectors
 
@@ -25,9 +28,51 @@ def move(
         vectors = torch.cat([source.nope[tokens].float(), source.rope[tokens].float()], dim=2)
         vectors = transformed(vectors, tokens, transform)
         if slots is not None and placing == "at_slot":
-            store_at_slots(target, slots[tokens], vectors[:, 0])
+            _store_keys(target, slots[tokens], vectors[:, 0], device)
         else:
             _store(target, (tokens,), vectors)
+
+
+def compress(step: Compression, transform: Transform, target: Target, device: Device) -> None:
+    positions, states, length = step.positions(), step.state_slots.long(), step.state.kv.shape[1]
+    kv, gates = step.kv.float(), step.gates.float()
+    gates = gates if step.ape is None else gates + step.ape[positions % step.ratio]
+
+    def neighbours(tokens: torch.Tensor, distance: torch.Tensor | int) -> tuple[torch.Tensor, ...]:
+        """The rows so far from these, and whether each is its sequence's token at that distance."""
+        rows = (tokens + distance).clamp(0, len(kv) - 1)
+        is_there = positions[rows] == positions[tokens] + distance
+        return rows, is_there & (states[rows] == states[tokens])
+
+    entries = step.makes_entry().nonzero()
+    member = torch.arange(step.span, device=kv.device)
+    rows, is_new = neighbours(entries, member + 1 - step.span)
+    earlier = positions[entries] + member + 1 - step.span
+    groups = (-1, step.head_dim)
+    group, place = member // step.ratio, (states[entries], earlier % length)
+    values, scores = (
+        new.unflatten(1, groups)[rows, group]
+        .where(is_new[..., None], ring.unflatten(2, groups)[(*place, group)])
+        .where(earlier[..., None] >= 0, absent)
+        for new, ring, absent in ((kv, step.state.kv, 0), (gates, step.state.gates, -torch.inf))
+    )
+    pooled = (scores.softmax(dim=1) * values).sum(dim=1, keepdim=True)
+    keys = transformed(pooled, entries[:, 0], transform)[:, 0]
+    _store_keys(target, step.slots[entries[:, 0]], keys, device)
+
+    tokens = (positions >= 0).nonzero()[:, 0]
+    kept = tokens[~neighbours(tokens, step.kept)[1]]
+    place = states[kept], positions[kept] % length
+    step.state.kv[place], step.state.gates[place] = kv[kept], gates[kept]
+
+
+def _store_keys(target: Target, slots: torch.Tensor, keys: torch.Tensor, device: Device) -> None:
+    if isinstance(target, Vectors):
+        block_size = target.rope.shape[1]
+        _store(target, (slots.long() // block_size, slots.long() % block_size), keys)
+    else:
+        cache, pow2 = target
+        indexer.write(cache, keys, slots, device, pow2=pow2, floor=key_floor(cache.layout))
 
 
 def transformed(vectors: torch.Tensor, tokens: torch.Tensor, transform: Transform) -> torch.Tensor:
@@ -62,11 +107,6 @@ def rotated(
     shape, axis = ((2, PAIRS), 2) if rotation.is_neox else ((PAIRS, 2), 3)
     a, b = rope.unflatten(2, shape).unbind(axis)
     return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=axis).flatten(2)
-
-
-def store_at_slots(target: Vectors, slots: torch.Tensor, vectors: torch.Tensor) -> None:
-    block_size = target.rope.shape[1]
-    _store(target, (slots.long() // block_size, slots.long() % block_size), vectors)
 
 
 def _store(target: Vectors, places: _Places, vectors: torch.Tensor) -> None:

@@ -2,16 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 
 from mqa_kernels.device import Device
+from mqa_kernels.formats.index_layout import IndexLayout
+from mqa_kernels.formats.latent_layout import ROPE_DIM
+from mqa_kernels.indexer.triton_backend import WriteConfig
+from mqa_kernels.indexer.write import key_floor
+from mqa_kernels.latent.compressor import Compression, Target
+from mqa_kernels.latent.device_code.compress import pool_kernel, store_entry_kernel
 from mqa_kernels.latent.device_code.write import move_kernel
 from mqa_kernels.latent.rotation import Transform
-from mqa_kernels.latent.vectors import Move
-from mqa_kernels.latent.write_args import VectorArgs, VectorConfig, transform_args
+from mqa_kernels.latent.vectors import Move, Vectors
+from mqa_kernels.latent.write_args import (
+    VectorArgs,
+    VectorConfig,
+    View,
+    position_args,
+    transform_args,
+)
 from mqa_kernels.launch import LaunchSettings, launch
+
+_POOLED_AT_ONCE = 4096
+"""Elements to a program. So an entry of 128 tokens is spread over many compute units."""
 
 
 @dataclass(frozen=True)
@@ -39,5 +55,70 @@ def move(
     ), (None, None, None)  # fmt: skip
     launch(
         move_kernel, programs, device, LaunchSettings(),
-        tokens, slots, moves[0].target.num_slots, *transform_args(transform), *first, *second,
+        tokens, slots, moves[0].target.num_slots, *position_args(transform.rotation),
+        *transform_args(transform), *first, *second,
     )  # fmt: skip
+
+
+class StepArgs(NamedTuple):
+    kv: View
+    gates: View
+    ape: View | None
+    kv_state: View
+    gate_state: View
+    pooled: torch.Tensor
+    """float32 `[tokens, head_dim]`. Only the rows of tokens that complete an entry are used."""
+
+
+@dataclass(frozen=True)
+class CompressConfig:
+    ratio: int
+    span: int
+    head_dim: int
+    padded_nope_dim: int
+    ring_length: int
+    kept: int
+    columns: int
+    """Of an entry, to a pooling program."""
+    tile: int
+    """Tokens to a pooling program. With only one, most programs of a prefill would be idle."""
+
+
+def compress(step: Compression, transform: Transform, target: Target, device: Device) -> None:
+    tokens, head_dim, state = len(step.kv), step.head_dim, step.state
+    config = CompressConfig(
+        ratio=step.ratio,
+        span=step.span,
+        head_dim=head_dim,
+        padded_nope_dim=triton.next_power_of_2(head_dim - ROPE_DIM),
+        ring_length=state.kv.shape[1],
+        kept=step.kept,
+        columns=min(head_dim, _POOLED_AT_ONCE // step.span),
+        tile=max(1, step.ratio // 8),
+    )
+    args = StepArgs(
+        View.of(step.kv),
+        View.of(step.gates),
+        None if step.ape is None else View.of(step.ape),
+        View.of(state.kv),
+        View.of(state.gates),
+        state.kv.new_empty((tokens, head_dim)),
+    )
+    batch = (
+        tokens, len(state.kv), step.state_slots, step.state_slots.stride(0),
+        *position_args(step.rotation), args, config,
+    )  # fmt: skip
+    programs = triton.cdiv(tokens, config.tile) * (head_dim // config.columns)
+    launch(pool_kernel, programs, device, LaunchSettings(), *batch)
+    launch(
+        store_entry_kernel, tokens, device, LaunchSettings(num_warps=2),
+        *batch, step.slots, target.num_slots, *transform_args(transform), *_target_args(target),
+    )  # fmt: skip
+
+
+def _target_args(target: Target) -> tuple[object, object, IndexLayout | None]:
+    if isinstance(target, Vectors):
+        return VectorArgs.of(target), VectorConfig.of(target), None
+    cache, pow2 = target
+    config = WriteConfig.of(cache, pow2=pow2, floor=key_floor(cache.layout))
+    return (cache.values, cache.scales), config, cache.layout

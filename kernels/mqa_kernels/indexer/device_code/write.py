@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import triton
 import triton.language as tl
 
 from mqa_kernels.device_code.floats import ceil_exponent_of, encode, power_of_two
@@ -21,11 +22,7 @@ def write_kernel(
     LAYOUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    ELEMENT: tl.constexpr = LAYOUT.element
     TILE: tl.constexpr = CONFIG.tile
-    GROUPS: tl.constexpr = LAYOUT.scales_per_key
-    DIM: tl.constexpr = CONFIG.padded_dim
-
     wait_for_inputs(True)
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     if slots is None:
@@ -33,12 +30,28 @@ def write_kernel(
     else:
         slot = tl.load(slots + index, index < tokens, other=-1).to(tl.int64)
         slot = tl.where(slot < capacity, slot, -1)
-    dim = tl.arange(0, DIM)[None, :]
+    dim = tl.arange(0, CONFIG.padded_dim)[None, :]
     key = tl.load(
         keys + index * CONFIG.key_stride + dim, (slot >= 0) & (dim < LAYOUT.head_dim), other=0.0
     )
-    groups = key.to(tl.float32).reshape(TILE, GROUPS, DIM // GROUPS)
+    store_keys(values, scales, slot, key.to(tl.float32), LAYOUT, CONFIG)
 
+
+@triton.jit
+def store_keys(
+    values: tl.tensor,
+    scales: tl.tensor,
+    slot: tl.tensor,  # int64 [keys, 1], inside the cache or negative
+    keys: tl.tensor,  # float32 [keys, padded_dim]
+    LAYOUT: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    ELEMENT: tl.constexpr = LAYOUT.element
+    TILE: tl.constexpr = keys.shape[0]
+    GROUPS: tl.constexpr = LAYOUT.scales_per_key
+    DIM: tl.constexpr = CONFIG.padded_dim
+
+    groups = keys.reshape(TILE, GROUPS, DIM // GROUPS)
     peak = tl.max(tl.where(groups == groups, tl.abs(groups), float("inf")), axis=2)
     finite = peak < float("inf")
     # A literal this small would be taken for a float64.
