@@ -1,6 +1,7 @@
 """The server's errors. `transport.outcomes` gives each its gRPC status."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from mqa_client.wire import WireError
@@ -59,6 +60,16 @@ def at(place: str) -> Iterator[None]:
         yield
     except (InvalidArgument, WireError) as error:
         raise InvalidArgument(f"{place}: {error}") from None
+
+
+@contextmanager
+def calling_them(names: Mapping[str, str]) -> Iterator[None]:
+    """For the checks of one part of a call: their errors get the request's names for its fields."""
+    try:
+        yield
+    except (InvalidArgument, LimitExceeded) as error:
+        subject = rf"\b({'|'.join(names)})(?= (is|has|holds)\b|\[)"
+        raise type(error)(re.sub(subject, lambda found: names[found[1]], str(error))) from None
 
 
 def check_limit(what: str, value: int, limit_name: str, limit: int) -> None:

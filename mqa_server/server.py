@@ -24,6 +24,7 @@ from mqa_server.engine.crash_record import CrashRecord
 from mqa_server.engine.engine import Engine
 from mqa_server.engine.job import Caller, Stopwatch
 from mqa_server.engine.queue import DeviceQueue
+from mqa_server.engine.selections import Selections
 from mqa_server.engine.watchdog import watchdog
 from mqa_server.errors import naming
 from mqa_server.operations.call import Resources
@@ -211,6 +212,7 @@ def _resources(config: Config, device: Device, metrics: Metrics, record: CrashRe
         device=device,
         registry=Registry(device, limits),
         limits=limits,
+        selections=Selections(limits.max_scratch_bytes),
         backends=Backends(
             device, None if config.backend == "auto" else config.backend, metrics, record
         ),

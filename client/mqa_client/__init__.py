@@ -32,6 +32,7 @@ from mqa_client.families.indexer import (
     IndexStep,
     InlineIndexCache,
 )
+from mqa_client.families.latent import AsyncLatentCache, AsyncLatentStep, LatentCache, LatentStep
 from mqa_client.merging import MergedAttention, MergedTopK, merge_attention, merge_top_k
 from mqa_client.overlap import Pending
 from mqa_client.placement import place_sequence, rank_pods
@@ -44,8 +45,12 @@ from mqa_client.results import (
     IndexCacheSpec,
     IndexFormat,
     KVCacheSpec,
+    LatentCacheSpec,
+    LatentFormat,
+    LatentResult,
     Limits,
     LogitsResult,
+    SelectAttendResult,
     SelectResult,
     ServerInfo,
     Timings,
@@ -61,6 +66,8 @@ __all__ = [
     "AsyncInlineKVCache",
     "AsyncKVCache",
     "AsyncKVStep",
+    "AsyncLatentCache",
+    "AsyncLatentStep",
     "AttendResult",
     "AttentionKernel",
     "Blocks",
@@ -81,6 +88,11 @@ __all__ = [
     "KVCache",
     "KVCacheSpec",
     "KVStep",
+    "LatentCache",
+    "LatentCacheSpec",
+    "LatentFormat",
+    "LatentResult",
+    "LatentStep",
     "Limits",
     "LogitsResult",
     "MergedAttention",
@@ -89,6 +101,7 @@ __all__ = [
     "NotFound",
     "Pending",
     "ResourceExhausted",
+    "SelectAttendResult",
     "SelectResult",
     "ServerInfo",
     "StaleHandle",

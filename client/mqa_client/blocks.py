@@ -84,7 +84,11 @@ def check_dtype(blocks: Array, stored: str) -> None:
 
 
 def in_layout(spec: Any, layout: str | None) -> Any:
-    return spec if layout is None else replace(spec, layout=layout)
+    if layout is None:
+        return spec
+    if "layout" not in vars(spec):
+        raise InvalidArgument(f"layout is {layout!r}; blocks of {spec} have only one layout")
+    return replace(spec, layout=layout)
 
 
 def _kind(spec: CacheSpec, any_layout: bool = False) -> tuple[object, ...]:

@@ -101,6 +101,29 @@ def awaitable(
     return method
 
 
+def flattening(
+    flat: Callable[..., Call[T]],
+) -> Callable[
+    [Callable[Concatenate[Self, P], dict[str, Any]]], Callable[Concatenate[Self, P], Call[T]]
+]:
+    """For a call with positional or grouped arguments, since a step binds only plain keywords.
+
+    The decorated function has the call's signature, and returns the keywords for `flat`.
+    """
+
+    def decorate(
+        flatten: Callable[Concatenate[Self, P], dict[str, Any]],
+    ) -> Callable[Concatenate[Self, P], Call[T]]:
+        @wraps(flatten)
+        def call(self: Self, /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
+            return (yield from flat(self, **flatten(self, *args, **kwargs)))
+
+        vars(call).update(flat=flat, flatten=flatten)
+        return call
+
+    return decorate
+
+
 def in_halves(rpcs: Call[T], connection: Connection) -> Generator[None, None, T]:
     """Runs a call on a connection whose `send` is a generator, and yields whenever that does."""
     send, reply = _sender(connection), None

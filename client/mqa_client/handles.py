@@ -59,6 +59,8 @@ class Resident(Source):
         self._handle = pb.CacheHandle(name=info.name, epoch=info.epoch)
         self._bound: list[tuple[Any, Hashable, _StepConnection]] = []
         """Bound calls with their shapes and steps, oldest first. Later steps take them over."""
+        self._ended_series: list[tuple[int, int]] = []
+        """Of latent steps that have ended, each with the id of its process. Later ones go on."""
         self.info = info
 
     def __repr__(self) -> str:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from mqa_client.calling import Offer, in_halves
 from mqa_client.errors import MqaError
 from mqa_client.handles import Step
-from mqa_client.steps import accept, checked_shape, finish, take_over
+from mqa_client.steps import accept, checked_shape, finish, flat_form, take_over
 
 T = TypeVar("T")
 
@@ -97,15 +97,23 @@ class BlockingStep(Step):
 
 
 def _submitting(call: Any) -> Callable[..., Pending[Any]]:
+    flat, flatten = flat_form(call)
+
     @wraps(call)
-    def method(submitter: Submitter, /, **arguments: Any) -> Pending[Any]:
+    def method(submitter: Submitter, /, *args: Any, **arguments: Any) -> Pending[Any]:
         step = submitter._step
-        return Pending(_submitted(call, step, arguments), step._connection.transport)
+        if flatten is not None:
+            arguments = flatten(step, *args, **arguments)
+        elif args:
+            raise TypeError(f"{call.__name__}() takes only keyword arguments")
+        return Pending(_submitted(call, flat, step, arguments), step._connection.transport)
 
     return method
 
 
-def _submitted(call: Any, step: Step, arguments: dict[str, Any]) -> Generator[None, None, Any]:
+def _submitted(
+    call: Any, flat: Any, step: Step, arguments: dict[str, Any]
+) -> Generator[None, None, Any]:
     # The step may end before the call is collected.
     transport, batch = step._connection.transport, step._connection.step
     shape = checked_shape(call, step, arguments)
@@ -122,5 +130,5 @@ def _submitted(call: Any, step: Step, arguments: dict[str, Any]) -> Generator[No
             return result
     offer = None if shape is None else Offer()
     source = step._offering(offer, transport.submit, batch)
-    result = yield from in_halves(call(source, **arguments), source._connection)
+    result = yield from in_halves(flat(source, **arguments), source._connection)
     return accept(step, shape, offer, arguments, result)

@@ -12,6 +12,9 @@ IndexFormat: TypeAlias = Literal["fp8_e4m3fn", "fp8_e4m3fnuz", "mxfp4"]
 IndexLayout: TypeAlias = Literal["plain", "shuffled"]
 KVLayout: TypeAlias = Literal["plain", "shuffled", "shuffled_keys"]
 KeyScales: TypeAlias = Literal["pow2", "exact"]
+LatentFormat: TypeAlias = Literal[
+    "bfloat16", "fp8_e4m3fn", "fp8_e4m3fnuz", "fp8_656", "bfloat16_512", "fp8_584", "fp8_584_fnuz"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,22 @@ class AttendResult(KernelResult):
     """`[rows, heads, head_dim]` of the queries' dtype, or bfloat16 for FP8 queries."""
     lse: Array | None = None
     kernel: AttentionKernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentResult(KernelResult):
+    output: Array
+    """`[rows, heads, 512]` of the queries' dtype, or bfloat16 for FP8 queries."""
+    lse: Array | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectAttendResult(LatentResult):
+    """The back end, the schedule and the split are the attention's."""
+
+    indices: Array | None = None
+    """As in `SelectResult`, on request."""
+    nan_count: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +148,25 @@ class KVCacheSpec(CacheSpec):
     head_dim: int
     block_size: int
     token_scales: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentCacheSpec(CacheSpec):
+    layout = "plain"
+
+    format: LatentFormat
+    block_size: int
+
+    @property
+    def head_dim(self) -> int:  # type: ignore[override]
+        """The values in a key, and in each head of a query."""
+        return 512 if self.format in ("bfloat16_512", "fp8_584", "fp8_584_fnuz") else 576
+
+    @property
+    def dtype(self) -> str:
+        """Of the values, or of most of them."""
+        fp8 = "fp8_e4m3fnuz" if self.format.endswith("fnuz") else "fp8_e4m3fn"
+        return fp8 if self.format.startswith("fp8") else "bfloat16"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,14 +12,14 @@ from mqa_client.bound import Bound
 from mqa_client.calling import Call, Offer, awaitable, blocking
 from mqa_client.converting import ConvertingBound
 from mqa_client.errors import MqaError, Unavailable
-from mqa_client.handles import Step
+from mqa_client.handles import Resident, Step
 from mqa_client.messages import as_float
 from mqa_client.outputs import facts_of_out
 from mqa_client.transport.base import Flight
 from mqa_client.transport.forks import LOCK
 from mqa_client.wire import WireError
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import layer_tensor_owners
+from mqa_client.wire.steps import layer_tensor_owners, other_caches
 from mqa_client.wire.tensors import as_array, is_torch
 
 P = ParamSpec("P")
@@ -30,6 +30,9 @@ _REQUESTS = [field.message_type for field in _CALLS if field.message_type]
 _TENSORS = frozenset(name for request in _REQUESTS for name in layer_tensor_owners(request))
 _SCALARS = frozenset(
     f.name for request in _REQUESTS for f in request.fields if f.type == f.TYPE_FLOAT
+)
+_OTHER_LAYERS = frozenset(
+    f"{name}_layer" for request in _REQUESTS for name in other_caches(request)
 )
 _PLAIN = frozenset({int, bool, str})
 _ROUNDS_TO_ZERO = 2.0**-150
@@ -69,6 +72,9 @@ def shape_of(call: Any, arguments: dict[str, Any]) -> Hashable:
                 if name == "out":
                     facts += name, facts_of_out(value)
                     continue
+                if isinstance(value, Resident):
+                    facts += name, value.info.epoch
+                    continue
                 if isinstance(value, np.generic):
                     arguments[name] = value = value.item()
                     kind = type(value)
@@ -76,7 +82,8 @@ def shape_of(call: Any, arguments: dict[str, Any]) -> Hashable:
                 continue
             if kind not in _PLAIN:
                 return None
-            facts += name, kind, value
+            is_data = name in _OTHER_LAYERS and kind is int and 0 <= value < 2**31
+            facts += name, kind, None if is_data else value
     return tuple(facts)
 
 
@@ -192,13 +199,21 @@ def accept(
     return result
 
 
+def flat_form(call: Any) -> tuple[Any, Any]:
+    """The call that takes plain keywords, and what makes those, or None. See `flattening`."""
+    return getattr(call, "flat", call), getattr(call, "flatten", None)
+
+
 def blocking_in_step(
     call: Callable[Concatenate[Any, P], Call[T]],
 ) -> Callable[Concatenate[Any, P], T]:
-    general: Any = blocking(call)
+    flat, flatten = flat_form(call)
+    general: Any = blocking(flat)
 
     @wraps(call)
-    def method(step: Step, /, *args: P.args, **arguments: P.kwargs) -> Any:
+    def method(step: Step, /, *args: Any, **arguments: Any) -> Any:
+        if flatten is not None:
+            args, arguments = (), flatten(step, *args, **arguments)
         shape = None if args else checked_shape(call, step, arguments)
         transport = step._connection.transport
         flight = transport.start(step._bound.get(shape, ()), arguments)
@@ -216,10 +231,13 @@ def blocking_in_step(
 def awaitable_in_step(
     call: Callable[Concatenate[Any, P], Call[T]],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    general: Any = awaitable(call)
+    flat, flatten = flat_form(call)
+    general: Any = awaitable(flat)
 
     @wraps(call)
-    async def method(step: Step, /, *args: P.args, **arguments: P.kwargs) -> Any:
+    async def method(step: Step, /, *args: Any, **arguments: Any) -> Any:
+        if flatten is not None:
+            args, arguments = (), flatten(step, *args, **arguments)
         shape = None if args else checked_shape(call, step, arguments)
         transport = step._connection.transport
         flight = transport.start(step._bound.get(shape, ()), arguments)

@@ -5,7 +5,7 @@ import math
 import secrets
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -45,16 +45,31 @@ class Cache:
     def layers(self) -> int:
         return self.padded_pool.shape[0]
 
+    @property
+    def layer_size(self) -> tuple[int, int]:
+        """The blocks and the slots from one layer to the next."""
+        blocks = self.padded_pool.shape[1]
+        return blocks, blocks * self.spec.block_layout.block_size
+
     @cached_property
     def padded_slots(self) -> int:
         """The slots of all layers together, padding included."""
-        return int(self.padded_pool.shape[:2].numel() * self.spec.block_layout.block_size)
+        return self.layers * self.layer_size[1]
 
     def check_layer(self, layer: int) -> int:
         return check_int("layer", layer, 0, self.layers - 1)
 
     def blocks(self, layer: int) -> torch.Tensor:
         return self.padded_pool[self.check_layer(layer), : self.num_blocks]
+
+
+class Layer(NamedTuple):
+    cache: Cache
+    number: int
+
+    def wrapped(self) -> Any:
+        """As the kernels take it."""
+        return self.cache.spec.wrap(self.cache.blocks(self.number))
 
 
 def check_cache(name: str, spec: Spec, layers: int, num_blocks: int) -> None:

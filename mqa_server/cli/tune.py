@@ -23,7 +23,7 @@ from mqa_server.config.tuning import Key, TuningTable, bucket
 from mqa_server.operations.families import KERNELS
 
 SPLITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-ANSWERS = {name: operation.answer for name, (_, operation) in KERNELS.items()}
+ANSWERS = {name: KERNELS[name][1].answer for name in workload.OPERATIONS}
 
 
 class Disagreement(Exception):

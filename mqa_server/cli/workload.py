@@ -20,6 +20,7 @@ from mqa_server.engine.staging import numpy_dtype
 from mqa_server.operations.families import KERNELS
 from mqa_server.operations.family import CallShape
 
+OPERATIONS = ("logits", "select", "attend")
 PATHS = ("unary", "stream", "lane", "tcp")
 DISTINCT_BYTES = 32 << 20
 """How much random data is sent for a layer. The server copies it into the other blocks."""
@@ -48,7 +49,7 @@ class Shape:
     """Whether each call first writes its rows' own keys."""
 
     def __post_init__(self) -> None:
-        check_choice("operation", self.operation, KERNELS)
+        check_choice("operation", self.operation, OPERATIONS)
         for name in ("heads", "next_n", "batch", "layers"):
             check_int(name, getattr(self, name), 1, 2**20)
         check_int("context", self.context, self.next_n, 2**31 - 1)
@@ -57,7 +58,7 @@ class Shape:
             check_int("window", self.window, 1, 2**31 - 1)
         for name in ("window", "token_scales"):
             if getattr(self, name) and name not in _names(self.operation):
-                users = " and ".join(other for other in KERNELS if name in _names(other))
+                users = " and ".join(other for other in OPERATIONS if name in _names(other))
                 raise InvalidArgument(f"{name} is for {users}, not {self.operation}")
         _ = self.spec
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -15,12 +15,12 @@ from mqa_kernels import Device
 from mqa_kernels.conformance.placement import apart
 from mqa_kernels.conformance.replay import check_graph_replay
 from mqa_kernels.conformance.results import DeviceLost, run_check
-from mqa_server.caches.registry import Cache, Registry
+from mqa_server.caches.registry import Handle, Layer, Registry
 from mqa_server.engine.backends import Backends, SelfCheck
 from mqa_server.engine.crash_record import CrashRecord
 from mqa_server.engine.fences import Fence, Fences
 from mqa_server.engine.graphs import CHECKED_REPLAYS, Graph, Graphs
-from mqa_server.engine.job import Caller, Inputs, Job, Results, Stopwatch
+from mqa_server.engine.job import OWN, SELECTION, Caller, Inputs, Job, Operands, Results, Stopwatch
 from mqa_server.engine.queue import DeviceQueue
 from mqa_server.engine.staging import Bytes, LaneBuffer, Staging
 from mqa_server.engine.workspace import Workspace
@@ -61,28 +61,29 @@ class Engine:
     def run(
         self,
         job: Job,
-        cache: Cache | None,
-        layer: int,
+        layers: Mapping[str, Layer],
         payloads: dict[str, Bytes],
         caller: Caller,
         fence: Fence | None,
     ) -> Results:
-        """`payloads` are the bytes of `job.tensors`. `cache` is None for an inline one."""
+        """`payloads` are the bytes of `job.tensors`. `layers` is empty for an inline cache."""
         workspace = caller.workspace or self._workspace
         if lane := workspace.lane_buffer if job.transfer_bytes > SMALL_BYTES else None:
             lane.touch()
-        with self.hold(caller, cache, fence, work=job.description) as pause:
-            launch = partial(self._launch, job, cache, layer, payloads, caller, lane)
+        handles = [layer.cache.handle for layer in layers.values()]
+        with self.hold(caller, handles, fence, work=job.description) as pause:
+            launch = partial(self._launch, job, layers, payloads, caller, lane)
             graphs = self._graphs
-            if not (graphs and cache and (graph := graphs.find(job, cache, workspace))):
-                return job.finish(launch(pause))
+            if not (graphs and layers and (graph := graphs.find(job, layers, workspace))):
+                return job.reply(launch(pause))
+            layer = layers[OWN].number
             if graph.replays >= CHECKED_REPLAYS:
                 self._metrics.graph_replays.inc()
-                return job.finish(self._replay(graph, job, layer, payloads, caller))
+                return job.reply(self._replay(graph, job, layer, payloads, caller))
             # An append then runs twice, which does no harm.
             payloads.update({name: bytes(payload) for name, payload in payloads.items()})
-            replayed = job.finish(self._replay(graph, job, layer, payloads, caller))
-            launched = job.finish(launch(lambda: None))
+            replayed = job.reply(self._replay(graph, job, layer, payloads, caller))
+            launched = job.reply(launch(lambda: None))
             if wrong := [name for name in launched if not _same(replayed[name], launched[name])]:
                 failure = f"a replay's {wrong[0]} differ from a plain launch's: {job.description}"
                 self._distrust(graphs, workspace, failure)
@@ -98,7 +99,7 @@ class Engine:
         self,
         bound: "BoundCall",
         layer: int,
-        checked: bytes,
+        checked: Bytes,
         fence: Fence | None,
         presence: Callable[[], Callable[[], None]],
     ) -> float | None:
@@ -116,7 +117,8 @@ class Engine:
                 check_present()
             if graph.captured is None or self._graphs is None:
                 return None
-            self._registry.find(bound.handle)
+            for handle in bound.handles:
+                self._registry.find(handle)
             if fence is not None:
                 self._fences.admit(fence)
             self._record.note(self._entry(bound.job.description))
@@ -153,18 +155,18 @@ class Engine:
     def hold(
         self,
         caller: Caller,
-        cache: Cache | None = None,
+        handles: Collection[Handle] = (),
         fence: Fence | None = None,
         *,
         work: str | None = None,
         may_queue: bool = False,
     ) -> Iterator[Pause]:
-        """Holds the device. After each wait, the caller, its cache and its fence are checked."""
+        """Holds the device. After each wait, the caller, its caches and its fence are checked."""
 
         def admit() -> None:
             caller.check_present()
-            if cache is not None:
-                self._registry.find(cache.handle)
+            for handle in handles:
+                self._registry.find(handle)
             if fence is not None:
                 self._fences.admit(fence)
             self._record.note(self._entry(work))
@@ -253,8 +255,7 @@ class Engine:
     def _launch(
         self,
         job: Job,
-        resident: Cache | None,
-        layer: int,
+        layers: Mapping[str, Layer],
         payloads: dict[str, Bytes],
         caller: Caller,
         lane: LaneBuffer | None,
@@ -265,17 +266,18 @@ class Engine:
             [payloads[name] for name in job.tensors], [*job.tensors.values()], pause, lane
         )
         tensors = dict(zip(job.tensors, sent, strict=True))
-        if resident is None:
-            cache = apart(job.inline_cache, staging.device)
-        else:
-            cache = resident.spec.wrap(resident.blocks(layer))
+        caches = {name: layer.wrapped() for name, layer in layers.items()}
+        caches = caches or {OWN: apart(job.inline_cache, staging.device)}
+        operands = {name: Operands(caches[name], x.plan, x.slots) for name, x in job.uses.items()}
+        if (selection := job.selection) is not None and selection.is_reused:
+            tensors[SELECTION] = selection.find()
         caller.stopwatch.lap("copy_in")
-        results = job.run(
-            Inputs(cache, job.plan, job.slots, tensors, partial(self._wait_and, pause))
-        )
+        results = job.run(Inputs(operands, tensors, partial(self._wait_and, pause))) or {}
+        if selection is not None and not selection.is_reused:
+            selection.keep(results.pop(SELECTION))
         staging.wait()
         caller.stopwatch.lap("kernel")
-        return {name: staging.fetch(x, pause, lane) for name, x in (results or {}).items()}
+        return {name: staging.fetch(x, pause, lane) for name, x in results.items()}
 
     def _wait_and(self, pause: Pause) -> None:
         """Launches return at once, so a chunk must finish before the queue is looked at."""

@@ -1,13 +1,13 @@
 """Runs small jobs as captured graphs, which launch all their kernels and copies at once.
 
-A graph's addresses and launch sizes are fixed, yet one serves every layer and many steps. Its plan
-is padded to a bucket, and each new step is copied into that plan's buffer. Its cache is the whole
-pool: the layer is an input, which moves the plan's block ids and the slots.
+A graph's addresses and launch sizes are fixed, yet one serves every layer and many steps. Its
+plans are padded to a bucket, and each new step is copied into their buffers. Each of its caches is
+a whole pool: the layer is an input, which moves that cache's block ids and slots.
 """
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import ref
@@ -17,10 +17,12 @@ import torch
 from mqa_client.wire import bound as wire
 from mqa_kernels import Device, DeviceSlots
 from mqa_kernels.graphs import capturing
-from mqa_server.caches.registry import Cache
+from mqa_kernels.planning.plan import Plan
+from mqa_server.caches.registry import Cache, Layer
 from mqa_server.engine import workspace as control
-from mqa_server.engine.job import Inputs, Job
-from mqa_server.engine.staging import bytes_of
+from mqa_server.engine.job import LAYER_STARTS, OWN, SELECTION, CacheUse, Inputs, Job, Operands
+from mqa_server.engine.selections import SelectionUse
+from mqa_server.engine.staging import Bytes, bytes_of
 from mqa_server.engine.workspace import LAYER, Workspace
 
 MAX_GRAPHS = 128
@@ -30,10 +32,33 @@ CHECKED_REPLAYS = 2
 _CALLS_AFTER_NO_MEMORY = 1000
 
 
+class _Buffers(NamedTuple):
+    """A graph's own copy of a `CacheUse`, which later steps overwrite."""
+
+    plan: Plan[Any] | None
+    tables: torch.Tensor
+    slots: torch.Tensor
+
+    @classmethod
+    def like(cls, use: CacheUse, nothing: torch.Tensor) -> "_Buffers":
+        slots = nothing if use.slots is None else use.slots.uploaded[0].clone()
+        if use.plan is None:
+            return cls(None, nothing, slots)
+        plan = type(use.plan)(use.plan.spec.padded(), use.plan.buffer.clone())
+        return cls(plan, plan.spec.batch.arrays(plan.buffer).tables, slots)
+
+    def load(self, use: CacheUse) -> None:
+        if self.plan is not None and use.plan is not None:
+            self.plan.buffer.copy_(use.plan.buffer)
+        if use.slots is not None:
+            self.slots.copy_(use.slots.uploaded[0])
+
+
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    plan_buffer: torch.Tensor
-    slots: torch.Tensor
+    buffers: dict[str, _Buffers]
+    selection: dict[str, torch.Tensor]
+    """Where the graph reads or writes one, if it does, under `SELECTION`."""
     layer_blocks: int
     layer_slots: int
 
@@ -47,25 +72,41 @@ class Graph:
     """The first call may have to compile, and its shape may never come again."""
     captured: _Captured | None = None
     loaded: "ref[Job] | None" = None
-    """The job whose plan and slots are in the graph's buffers."""
+    """The job whose plans and slots are in the graph's buffers."""
+    loaded_selection: "ref[torch.Tensor] | None" = None
     replays: int = 0
 
-    def launch(self, job: Job, layer: int, checked: bytes) -> None:
+    def launch(self, job: Job, layer: int, checked: Bytes) -> None:
         """The job's other tensors must be in the workspace. It does not wait."""
         captured, workspace = self.captured, self.workspace
         assert captured is not None
         if self.loaded is None or self.loaded() is not job:
-            assert job.plan is not None
-            self.loaded = None  # Until both copies are made, the buffers serve no job.
-            captured.plan_buffer.copy_(job.plan.buffer)
-            if job.slots is not None:
-                captured.slots.copy_(job.slots.uploaded[0])
+            self.loaded = None  # Until all copies are made, the buffers serve no job.
+            for name, use in job.uses.items():
+                captured.buffers[name].load(use)
             self.loaded = ref(job)
         first_block, first_slot = layer * captured.layer_blocks, layer * captured.layer_slots
         LAYER.pack_into(workspace.control, 0, first_block, first_slot, workspace.sequence)
         workspace.control[wire.TENSORS_AT : wire.TENSORS_AT + len(checked)] = checked
-        captured.graph.replay()
+        if job.selection is None:
+            captured.graph.replay()
+        else:
+            self._replay_with(job.selection, captured)
         self.replays += 1
+
+    def _replay_with(self, use: SelectionUse, captured: _Captured) -> None:
+        """A selection is copied in or out, because several steps may take turns with one graph."""
+        if use.is_reused:
+            kept = use.find()
+            if self.loaded_selection is None or self.loaded_selection() is not kept:
+                captured.selection[SELECTION].copy_(kept)
+                self.loaded_selection = ref(kept)
+            captured.graph.replay()
+        else:
+            # Allocated first: once the graph has answered the client, the call must not fail.
+            kept = captured.buffers[OWN].tables.new_empty(use.shape)
+            captured.graph.replay()
+            use.keep(kept.copy_(captured.selection[SELECTION]))
 
 
 class Graphs:
@@ -96,9 +137,11 @@ class Graphs:
                 self._graphs.move_to_end(key)
         return graph
 
-    def find(self, job: Job, cache: Cache, workspace: Workspace) -> Graph | None:
+    def find(self, job: Job, layers: Mapping[str, Layer], workspace: Workspace) -> Graph | None:
         """The graph to replay, captured if need be. Only the call that holds the device may ask."""
-        if job.graph_key is None or cache.padded_slots >= 2**31 or not workspace.trusts_graphs:
+        caches = {name: layer.cache for name, layer in layers.items()}
+        is_huge = any(cache.padded_slots >= 2**31 for cache in caches.values())
+        if job.graph_key is None or is_huge or not workspace.trusts_graphs:
             return None
         with self._lock:
             graph = self._graphs.setdefault(key := (workspace, job.graph_key), Graph(workspace))
@@ -109,7 +152,7 @@ class Graphs:
             graph.calls_before_capture -= 1
             return None
         try:
-            graph.captured = graph.captured or self._capture(job, cache, workspace)
+            graph.captured = graph.captured or self._capture(job, caches, workspace)
         except torch.OutOfMemoryError:  # A capture cannot use the memory that other calls reuse.
             graph.calls_before_capture = _CALLS_AFTER_NO_MEMORY
             return None
@@ -121,32 +164,47 @@ class Graphs:
             for key in [key for key in self._graphs if key[0] is workspace]:
                 self._graphs.pop(key).captured = None
 
-    def _capture(self, job: Job, cache: Cache, workspace: Workspace) -> _Captured:
-        assert job.plan is not None
+    def _capture(self, job: Job, caches: Mapping[str, Cache], workspace: Workspace) -> _Captured:
         assert job.layout is not None
-        layout, memory = job.layout, self._inputs.view(torch.uint8)
+        layout, memory, nothing = job.layout, self._inputs.view(torch.uint8), self._inputs[:0]
         tensors = {
             name: kind.view(memory, layout.tensors[name]) for name, kind in job.tensors.items()
         }
-        # The graph gets buffers of its own, which later steps overwrite.
-        plan = type(job.plan)(job.plan.spec.padded(), job.plan.buffer.clone())
-        slots = self._inputs[:0] if job.slots is None else job.slots.uploaded[0].clone()
-        tables, pool = plan.spec.batch.arrays(plan.buffer).tables, cache.padded_pool
+        buffers = {name: _Buffers.like(use, nothing) for name, use in job.uses.items()}
+        selection = {}
+        if job.selection is not None and job.selection.is_reused:
+            selection[SELECTION] = self._inputs.new_empty(job.selection.shape)
         _ = workspace.pinned, workspace.control  # Pinning is not allowed in a capture.
-        with capturing(self._stream, self._latest.pool() if self._latest else None) as graph:
-            ends = layout.checked_end, layout.request_end
-            layer_tables, layer_slots = self._copy_in(workspace, *ends, tables.flatten(), slots)
-            plan.layer_tables = layer_tables.view(tables.shape)
-            whole = cache.spec.wrap(pool.flatten(0, 1))
-            results = job.run(Inputs(whole, plan, DeviceSlots(layer_slots), tensors, None))
+
+        def body() -> None:
+            operands = {}
+            for number, (name, (plan, tables, slots)) in enumerate(buffers.items()):
+                ids = tables.flatten(), slots
+                if name == OWN:
+                    moved = self._copy_in(workspace, layout.checked_end, layout.request_end, *ids)
+                else:  # Its layer has just come in with the checked tensors.
+                    starts = tensors[LAYER_STARTS][number - 1]
+                    moved = _copies().copy_in(self._device, nothing, starts, nothing, *ids)
+                if plan is not None:
+                    plan.layer_tables = moved[0].view(tables.shape)
+                whole = caches[name].spec.wrap(caches[name].padded_pool.flatten(0, 1))
+                operands[name] = Operands(whole, plan, DeviceSlots(moved[1]))
+            results = job.run(Inputs(operands, tensors | selection, None))
             assert results is not None
             placed = [
                 (bytes_of(results[n]).view(torch.int32), at) for n, at in layout.results.items()
             ]
-            self._copy_out(workspace, placed, results.get("nan_counts", self._inputs[:0]))
+            self._copy_out(workspace, placed, results.get("nan_counts", nothing))
+            if SELECTION in results:
+                selection[SELECTION] = results[SELECTION]
+
+        return _Captured(self._record(body), buffers, selection, *caches[OWN].layer_size)
+
+    def _record(self, body: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        with capturing(self._stream, self._latest.pool() if self._latest else None) as graph:
+            body()
         self._latest = graph
-        blocks = pool.shape[1]
-        return _Captured(graph, plan.buffer, slots, blocks, blocks * whole.layout.block_size)
+        return graph
 
     def _copy_in(
         self, workspace: Workspace, checked_end: int, end: int, *ids: torch.Tensor

@@ -11,8 +11,17 @@ import torch
 from mqa_kernels import Slots
 from mqa_kernels.planning.plan import Plan
 from mqa_server.engine.backends import SelfCheck
+from mqa_server.engine.selections import SelectionUse
 from mqa_server.engine.staging import Bytes, TensorType
 from mqa_server.engine.workspace import Layout, Workspace
+
+OWN = "cache"
+"""A job's caches go by their fields in the request. This one comes first."""
+LAYER_STARTS = "layer_starts"
+"""A checked tensor of a job with further caches: int32 `[caches, 4]`, with the first block and
+the first slot of the layer of each."""
+SELECTION = "selection"
+"""The result that a job keeps for its step, or the tensor in which a later one finds it."""
 
 MAX_GRAPH_PLAN_BYTES = 8 << 20
 MAX_GRAPH_SCRATCH_BYTES = 64 << 20
@@ -22,15 +31,38 @@ Results: TypeAlias = dict[str, Any]
 """Arrays, numbers and other values, each under the name of its field in the reply."""
 
 
-class Inputs(NamedTuple):
-    """A job's arguments, on the device."""
+class CacheUse(NamedTuple):
+    """How a job reads and writes one of its caches, in one step."""
+
+    plan: Plan[Any] | None = None
+    slots: Slots | None = None
+    execution: Any = None
+    """What the plan will run."""
+    unread_tokens: int = 0
+    """How many of the appended tokens no row reads."""
+    following: Callable[[Any], "CacheUse | None"] | None = None
+    """The same for a later step, if that fits the launches. Its caller must hold the device."""
+
+
+class Operands(NamedTuple):
+    """A cache on the device, with the plan and the slots that point into it."""
 
     cache: Any
     plan: Any
     slots: Any
+
+
+class Inputs(NamedTuple):
+    """A job's arguments, on the device."""
+
+    caches: Mapping[str, Operands]
     tensors: Mapping[str, torch.Tensor]
     pause: Callable[[], None] | None
     """To call between the chunks of long work. It lets waiting calls go first."""
+
+    @property
+    def own(self) -> Operands:
+        return self.caches[OWN]
 
 
 Run: TypeAlias = Callable[[Inputs], dict[str, torch.Tensor] | None]
@@ -38,7 +70,7 @@ Run: TypeAlias = Callable[[Inputs], dict[str, torch.Tensor] | None]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Job:
-    """A call that is checked and planned, and lacks only its layer and its tensors' bytes.
+    """A call that is checked and planned, and lacks only its layers and its tensors' bytes.
 
     A kernel's job serves every layer of a step. It must not refer to a resident cache's memory,
     which has to be freed when the cache is deleted.
@@ -53,23 +85,29 @@ class Job:
     """Checks the values in a call that can differ by layer. Returns the bytes of those tensors."""
     checked: frozenset[str] = frozenset()
     """The names of those tensors."""
+    checks_against_step: bool = False
+    """Whether what `layer_data` accepts depends on the call's step."""
     results: Mapping[str, TensorType] = field(default_factory=dict)
-    """What a kernel's `run` returns under its padded plan, besides any `nan_counts`."""
+    """What a kernel's `run` returns under padded plans, besides `nan_counts` and `SELECTION`."""
     finish: Callable[[Results], Results] = lambda results: results
     """Makes the reply's fields of the results, on the host."""
     self_checks: tuple[SelfCheck, ...] = ()
     """Kernels that must pass their self-check before this job runs."""
     inline_cache: Any = None
-    plan: Plan[Any] | None = None
-    slots: Slots | None = None
-    unread_tokens: int = 0
-    """How many of the appended tokens no row reads."""
-    following: Callable[[Any], "tuple[Job, Any] | None"] | None = None
-    """Makes the same job for a later step, and says what it will run, if that step fits."""
+    uses: Mapping[str, CacheUse] = field(default_factory=lambda: {OWN: CacheUse()})
+    selection: SelectionUse | None = None
     transfer_bytes: int = 0
     """How much a write, an import or an export moves. Such a job has at most one result."""
     signature: Hashable = None
-    """What decides the launches, besides the plan. Long jobs have none: graphs cannot pause."""
+    """What decides the launches, besides the plans. Long jobs have none: graphs cannot pause."""
+
+    @property
+    def unread_tokens(self) -> int:
+        return max(use.unread_tokens for use in self.uses.values())
+
+    def reply(self, results: Results) -> Results:
+        execution = self.uses[OWN].execution
+        return self.finish(results) | ({} if execution is None else {"execution": execution})
 
     @cached_property
     def layout(self) -> Layout | None:
@@ -78,16 +116,15 @@ class Job:
     @cached_property
     def graph_key(self) -> Hashable:
         """Equal for jobs that one graph can serve. None for a job that does not suit a graph."""
-        plan = self.plan
+        plans = [use.plan for use in self.uses.values() if use.plan is not None]
         if (
             self.signature is None
-            or plan is None
             or self.layout is None
-            or plan.buffer.nbytes > MAX_GRAPH_PLAN_BYTES
-            or plan.scratch_bytes > MAX_GRAPH_SCRATCH_BYTES
+            or sum(plan.buffer.nbytes for plan in plans) > MAX_GRAPH_PLAN_BYTES
+            or sum(plan.scratch_bytes for plan in plans) > MAX_GRAPH_SCRATCH_BYTES
         ):
             return None
-        return self.signature, plan.spec.padded()
+        return self.signature, *(plan.spec.padded() for plan in plans)
 
 
 class Stopwatch:

@@ -12,7 +12,8 @@ import torch
 from mqa_client.wire import bound as wire
 from mqa_server.engine.staging import Array, Bytes, LaneBuffer, TensorType, numpy_dtype, pin, unpin
 
-CONTROL_BYTES = 16 << 10
+CONTROL_BYTES = 1 << 20
+"""Room for the checked copy of a call's indices."""
 LAYER = struct.Struct("<iiI")
 """At the start of the control memory: the layer's first block and slot, and the sequence number."""
 SEQUENCE, NAN_COUNT = 2, 3
@@ -51,12 +52,13 @@ class Layout(NamedTuple):
             return None
         return cls(first | rest, checked_end, request_end, places, reply_end)
 
-    def pack_checked(self, data: Mapping[str, Bytes]) -> bytes:
+    def pack_checked(self, data: Mapping[str, Bytes]) -> bytearray:
         """The control memory from `wire.TENSORS_AT` on."""
-        packed = bytearray(self.checked_end)
+        packed = bytearray(self.checked_end - wire.TENSORS_AT)
         for name, payload in data.items():
-            packed[self.tensors[name] : self.tensors[name] + len(payload)] = payload
-        return bytes(packed[wire.TENSORS_AT :])
+            start = self.tensors[name] - wire.TENSORS_AT
+            packed[start : start + len(payload)] = payload
+        return packed
 
 
 def _place(types: Mapping[str, TensorType], start: int) -> tuple[dict[str, int], int]:

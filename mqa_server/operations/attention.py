@@ -1,11 +1,10 @@
 """The attention family: KV caches and Attend."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal, get_args
 
-import numpy as np
 import torch
 
 import mqa_kernels
@@ -22,7 +21,7 @@ from mqa_kernels.softmax.results import output_dtype
 from mqa_server.caches.spec import Spec
 from mqa_server.engine.job import Inputs, Job
 from mqa_server.engine.staging import Bytes, TensorType
-from mqa_server.operations.call import Call, Operation, Resources, scalars_bytes, scalars_type
+from mqa_server.operations.call import Call, Resources, per_head_bytes, scalars_bytes, scalars_type
 from mqa_server.operations.family import CallShape, Family, FloatName, FP8Name, KernelOperation
 from mqa_server.operations.kernel_call import KernelCall
 
@@ -78,8 +77,8 @@ class Attend(KernelOperation):
     return_lse: bool = False
 
     @classmethod
-    def to_warm(cls) -> Iterable[Operation]:
-        return [cls(kernel) for kernel in get_args(AttentionKernel)]
+    def to_warm(cls, call: Call) -> Iterable[Call]:
+        return [replace(call, operation=cls(kernel)) for kernel in get_args(AttentionKernel)]
 
     def prepare(self, call: Call, server: Resources) -> Job:
         checked = KernelCall(call, FAMILY, server)
@@ -102,7 +101,9 @@ class Attend(KernelOperation):
             alibi_slopes=None if slopes is None else slopes.dtype,
             softcap="softcap" in call.scalars,
         )
-        plan = checked.plan(mqa_kernels.plan_attention, variant, window=self.window, kernel=kernel)
+        plan = checked.plan(
+            mqa_kernels.plan_attention, variant, self.window, window=self.window, kernel=kernel
+        )
         server.limits.check_scratch(plan.scratch_bytes)
         check_attention_queries(q, plan, Scoring(sinks=sinks, alibi_slopes=slopes))
         per_head = {name: call.tensors[name].type for name in _PER_HEAD if name in call.tensors}
@@ -118,7 +119,7 @@ class Attend(KernelOperation):
         )
 
     def run(self, has_softcap: bool, inputs: Inputs) -> dict[str, torch.Tensor]:
-        cache, plan, _, tensors, pause = inputs
+        (cache, plan, _), tensors, pause = inputs.own, inputs.tensors, inputs.pause
         score_scale, v_descale, softcap = tensors["scoring"][:, 0]
         scoring = Scoring(
             softmax_scale=1.0,
@@ -137,21 +138,15 @@ def _scoring_data(layout: KVLayout, call: Call) -> dict[str, Bytes]:
     scoring.check(heads=0)
     scalars = call.scalars.get("v_descale", 1.0), call.scalars.get("softcap", 0.0)
     data = {"scoring": scalars_bytes(float(scoring.score_scale(layout.head_dim)), *scalars)}
-    for name in filter(call.tensors.__contains__, _PER_HEAD):
-        # A copy is checked and sent, because in a lane the client can still change the original.
-        values = call.tensors[name].array().copy()
-        data[name] = values.tobytes()
-        # One bad entry would spoil its head in every row. A sink of -inf is no sink.
-        if not (good := np.isfinite(values) | (name == "sinks") & (values < 0)).all():
-            head = good.argmin()
-            raise InvalidArgument(f"{name}[{head}] is {values[head]}; it must be finite")
-    return data
+    return data | {name: per_head_bytes(call, name) for name in _PER_HEAD if name in call.tensors}
 
 
 def _prepare_write(
     call: Call, spec: KVSpec, placement: Placement, tokens: int, server: Resources
 ) -> Job:
     keys, values, layout = call.meta("keys"), call.meta("values"), spec.block_layout
+    if "kv_descale" in call.scalars:
+        raise InvalidArgument("kv_descale is set; it is for latent caches, and this is a KV cache")
     check_kv(layout, keys, values, tokens)
     variant = KVWriteVariant(
         layout=layout, placement=placement, keys=keys.dtype, values=values.dtype
@@ -164,7 +159,7 @@ def _prepare_write(
         return {"descales": scalars_bytes(*descales)}
 
     def run(inputs: Inputs) -> None:
-        cache, _, slots, new, _ = inputs
+        (cache, _, slots), new = inputs.own, inputs.tensors
         k, v = new["descales"][:, 0] if layout.fp8 else (1.0, 1.0)
         mqa_kernels.write_kv(
             cache, new["keys"], new["values"], slots, k_descale=k, v_descale=v, backend=backend

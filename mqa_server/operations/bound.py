@@ -9,9 +9,10 @@ import numpy as np
 from mqa_client.wire import bound as wire
 from mqa_server.caches.registry import Handle
 from mqa_server.engine.graphs import Graph
-from mqa_server.engine.job import Job
+from mqa_server.engine.job import OWN, Job
+from mqa_server.engine.staging import Bytes
 from mqa_server.engine.workspace import Workspace
-from mqa_server.operations.call import Call, Payload
+from mqa_server.operations.call import Call, Payload, Step
 
 _REMEMBERED = 1024
 """Each layer may have scales and sinks of its own."""
@@ -24,22 +25,35 @@ class BoundCall:
         assert isinstance(call.cache, Handle)
         assert job.layout is not None
         self.name = type(call.operation).__name__
-        self.job, self.layout, self.handle = job, job.layout, call.cache
+        self.job, self.layout = job, job.layout
+        self.handles = call.cache, *call.other_caches.values()
         self.layers = layers
         self.exclusion_count = exclusion_count
         """It is out of date once a back end has been excluded."""
         self.workspace = workspace
         self.graph: Graph | None = None
         views = workspace.results(job.layout, job.results)
-        self.fields = job.finish({**views, "nan_counts": np.zeros(0, int)})
+        self.fields = job.reply({**views, "nan_counts": np.zeros(0, int)})
         """Those of a reply. Its arrays lie in the workspace."""
         tensors = {name: Payload(tensor.type, b"") for name, tensor in call.tensors.items()}
         self._call = replace(call, tensors=tensors, planning=nullcontext)
-        self._checked: dict[bytes, bytes] = {}
+        self._checked: dict[bytes, Bytes] = {}
+        ends = (
+            job.layout.tensors[n] + x.type.nbytes for n, x in tensors.items() if n in job.checked
+        )
+        self._given_end = max(ends, default=wire.SCALARS_AT + 8 * len(call.scalars))
+        """Of the data to check. What follows may be left over from another bound call."""
 
-    def checked_data(self) -> bytes:
+    def move_to(self, step: Step, job: Job) -> None:
+        self.job, self._call.step = job, step
+        self.fields["execution"] = job.uses[OWN].execution
+
+    def checked_data(self) -> Bytes:
         """The scales and the like, copied out of the client's reach and checked."""
-        given = bytes(self.workspace.memory[wire.SCALARS_AT : self.layout.checked_end])
+        if self.job.checks_against_step:
+            call = self._with_data(bytes(self.workspace.memory[: self._given_end]))
+            return self.layout.pack_checked(self.job.layer_data(call))
+        given = bytes(self.workspace.memory[wire.SCALARS_AT : self._given_end])
         if (checked := self._checked.get(given)) is None:
             call = self._with_data(bytes(wire.SCALARS_AT) + given)
             if len(self._checked) >= _REMEMBERED or len(given) > 2048:

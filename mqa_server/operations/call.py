@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from mqa_kernels import AttentionKernel, Backend, Device, InvalidArgument, Schedule
+from mqa_kernels.checks import check_int
 from mqa_kernels.planning.schedule import check_split
 from mqa_server.caches.limits import Limits
 from mqa_server.caches.registry import Handle, Registry
@@ -17,6 +18,7 @@ from mqa_server.caches.spec import Spec
 from mqa_server.engine.backends import Backends
 from mqa_server.engine.fences import Fence
 from mqa_server.engine.job import Job
+from mqa_server.engine.selections import Selections, StepId
 from mqa_server.engine.staging import Array, Bytes, TensorType, numpy_dtype
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Resources:
     device: Device
     registry: Registry
     limits: Limits
+    selections: Selections
     backends: Backends
     tuning: "TuningTable"
     decode_kernel: AttentionKernel
@@ -91,6 +94,7 @@ class Step:
 
     batch: Mapping[str, Array] = field(default_factory=dict)
     slots: Array | None = None
+    id: StepId = StepId()  # noqa: RUF009  It is a tuple.
     _known: dict[str, dict[Hashable, Any]] = field(default_factory=dict)
 
     def recall(self, kind: str, key: Hashable) -> Any:
@@ -134,6 +138,8 @@ class Call:
     """Scales and the like. They can differ by layer, so they reach the device as data."""
     appends: bool = False
     fence: Fence | None = None
+    other_caches: Mapping[str, Handle] = field(default_factory=dict)
+    """By their fields. Their layers are among the scalars: that of "index" is "index_layer"."""
     planning: Callable[[str], AbstractContextManager[object]] = nullcontext
     """Holds the device, for work of this description."""
 
@@ -141,7 +147,13 @@ class Call:
     def signature(self) -> Hashable:
         """All that its job depends on, besides the step. It is the same for every layer."""
         types = tuple((name, tensor.type) for name, tensor in self.tensors.items())
-        return self.operation, self.cache, self.execution, types, tuple(self.scalars), self.appends
+        caches = self.cache, *self.other_caches.items()
+        return self.operation, caches, self.execution, types, tuple(self.scalars), self.appends
+
+    def layer_of(self, name: str, layers: int) -> int:
+        """Of one of `other_caches`, which has so many."""
+        layer = self.scalars[key := f"{name}_layer"]
+        return check_int(key, int(layer) if layer.is_integer() else layer, 0, layers - 1)
 
     def meta(self, name: str) -> torch.Tensor:
         """A tensor's dtype and shape."""
@@ -152,6 +164,16 @@ def required(name: str, value: T | None) -> T:
     if value is None:
         raise InvalidArgument(f"{name} is missing")
     return value
+
+
+def per_head_bytes(call: Call, name: str) -> bytes:
+    """A copy is checked and sent, because in a lane the client can still change the original."""
+    values = call.tensors[name].array().copy()
+    # One bad entry would spoil its head in every row. A sink of -inf is no sink.
+    if not (good := np.isfinite(values) | (name == "sinks") & (values < 0)).all():
+        head = good.argmin()
+        raise InvalidArgument(f"{name}[{head}] is {values[head]}; it must be finite")
+    return values.tobytes()
 
 
 def scalars_type(count: int) -> TensorType:

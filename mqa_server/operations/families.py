@@ -1,8 +1,10 @@
 """The families that the server offers."""
 
-from mqa_server.operations import attention, indexer
+from mqa_server.operations import attention, indexer, latent
 
-FAMILIES = {family.spec.kind: family for family in (indexer.FAMILY, attention.FAMILY)}
+FAMILIES = {
+    family.spec.kind: family for family in (indexer.FAMILY, attention.FAMILY, latent.FAMILY)
+}
 
 KERNELS = {
     operation.key(): (family, operation)

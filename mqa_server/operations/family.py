@@ -42,9 +42,9 @@ class KernelOperation(Operation):
     """Those that need no `split_kv`, the default first."""
 
     @classmethod
-    def to_warm(cls) -> Iterable[Operation]:
-        """Options that between them launch all of the operation's kernels."""
-        return [cls()]
+    def to_warm(cls, call: Call) -> Iterable[Call]:
+        """Forms of a one-row call that between them launch all of the operation's kernels."""
+        return [call]
 
 
 @dataclass(frozen=True, kw_only=True)

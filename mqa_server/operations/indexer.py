@@ -20,7 +20,7 @@ from mqa_kernels.indexer.write import KeyScales, check_index_keys, check_key_sca
 from mqa_server.caches.spec import Spec
 from mqa_server.engine.job import Inputs, Job, Results
 from mqa_server.engine.staging import TensorType
-from mqa_server.operations.call import Call, Operation, Resources
+from mqa_server.operations.call import Call, Resources
 from mqa_server.operations.family import CallShape, Family, FloatName, FP8Name, KernelOperation
 from mqa_server.operations.kernel_call import KernelCall
 
@@ -97,7 +97,7 @@ class Logits(KernelOperation):
         )
 
     def run(self, inputs: Inputs) -> dict[str, torch.Tensor]:
-        cache, plan, _, tensors, pause = inputs
+        (cache, plan, _), tensors, pause = inputs.own, inputs.tensors, inputs.pause
         q, weights, scales = tensors["q"], tensors["weights"], tensors.get("q_scales")
         logits = mqa_kernels.mqa_logits(
             q, weights, cache, plan, q_scales=scales, between_runs=pause
@@ -115,8 +115,8 @@ class Select(KernelOperation):
     return_slots: bool = False
 
     @classmethod
-    def to_warm(cls) -> list[Operation]:
-        return [cls(k=1)]
+    def to_warm(cls, call: Call) -> list[Call]:
+        return [replace(call, operation=cls(k=1))]
 
     @property
     def wanted(self) -> list[str]:
@@ -134,10 +134,10 @@ class Select(KernelOperation):
             name: TensorType(torch.float32 if name == "scores" else torch.int32, (plan.num_rows, k))
             for name in self.wanted
         }
-        return checked.job(plan, self.run, results, _count_nans)
+        return checked.job(plan, self.run, results, count_nans)
 
     def run(self, inputs: Inputs) -> dict[str, torch.Tensor]:
-        cache, plan, _, tensors, pause = inputs
+        (cache, plan, _), tensors, pause = inputs.own, inputs.tensors, inputs.pause
         selection = mqa_kernels.select(
             tensors["q"],
             tensors["weights"],
@@ -150,7 +150,7 @@ class Select(KernelOperation):
         return {name: getattr(selection, name) for name in (*self.wanted, "nan_counts")}
 
 
-def _count_nans(results: Results) -> Results:
+def count_nans(results: Results) -> Results:
     results["nan_count"] = int(results.pop("nan_counts").sum())
     return results
 
@@ -184,8 +184,9 @@ def _prepare_write(
     backend, self_checks = server.backends.choose(variant, call.execution.backend)
 
     def run(inputs: Inputs) -> None:
+        cache, _, slots = inputs.own
         mqa_kernels.write_index_keys(
-            inputs.cache, inputs.tensors["keys"], inputs.slots, key_scales=scales, backend=backend
+            cache, inputs.tensors["keys"], slots, key_scales=scales, backend=backend
         )
 
     return Job(

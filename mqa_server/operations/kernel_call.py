@@ -14,7 +14,7 @@ from mqa_kernels.conformance.placement import Placement, pool_placement
 from mqa_kernels.conformance.variants import ReadVariant
 from mqa_kernels.planning.plan import Plan
 from mqa_server.caches.registry import Handle
-from mqa_server.engine.job import Inputs, Job, Results
+from mqa_server.engine.job import OWN, CacheUse, Inputs, Job, Results
 from mqa_server.engine.staging import TensorType
 from mqa_server.errors import check_limit
 from mqa_server.operations.call import Call, Executed, InlineCache, Payload, Resources
@@ -52,8 +52,17 @@ class KernelCall:
         self._rows_key = (num_rows, self.contiguous_keys)
         self.rows = rows_of(call.step, server.limits, *self._rows_key)
 
-    def plan(self, make: Callable[..., P], variant: ReadVariant, **options: Any) -> P:
-        """The step's plan for these options. The request's split wins, then the tuning table's."""
+    def plan(
+        self,
+        make: Callable[..., P],
+        variant: ReadVariant,
+        most_keys: int | None = None,
+        **options: Any,
+    ) -> P:
+        """The step's plan for these options. The request's split wins, then the tuning table's.
+
+        `most_keys` bounds those that a row sees, for the tuning table.
+        """
         server, execution = self._server, self._call.execution
         name = self._call.operation.key()
         backend, self._self_checks = server.backends.choose(variant, execution.backend)
@@ -64,7 +73,7 @@ class KernelCall:
         options |= split | {"heads": self.heads, "backend": backend}
 
         self._tuned = partial(
-            tuned_split, server.tuning, name, self.spec, self.heads, options.get("window"), backend
+            tuned_split, server.tuning, name, self.spec, self.heads, most_keys, backend
         )
 
         def work_out() -> tuple[P, bool]:
@@ -72,9 +81,9 @@ class KernelCall:
                 options.update(self._tuned(self.rows))
             with self._call.planning(f"planning {name}") if backend != "torch" else nullcontext():
                 plan = make(self.cache, self.rows, device=server.device, **options)
-                return plan, backend == "torch" or plan.is_chunked
+                return plan, may_pause(plan)
 
-        key = (name, self._rows_key, self.spec, self.cache.num_blocks, *options.values())
+        key = (name, self._rows_key, self.spec, self.cache.num_blocks, *options.items())
         plan, self._is_chunked = self._call.step.remember("plan", key, work_out)
         return plan
 
@@ -96,16 +105,16 @@ class KernelCall:
         """
         call, is_resident = self._call, isinstance(self._call.cache, Handle)
         types = {name: tensor.type for name, tensor in call.tensors.items()}
-        execution = {"execution": Executed(plan.split_kv, plan.schedule, plan.backend)}
+        use = CacheUse(plan, execution=Executed(plan.split_kv, plan.schedule, plan.backend))
         job = Job(
             description=self._description,
             run=run if self._is_chunked else lambda inputs: run(inputs._replace(pause=None)),
             tensors={**types, **layer_types},
             checked=frozenset(layer_types),
-            finish=lambda found: finish(found) | execution,
+            finish=finish,
             self_checks=self._self_checks,
             inline_cache=None if is_resident else self.cache,
-            plan=plan,
+            uses={OWN: use},
             results=results,
             signature=call.signature if is_resident and not self._is_chunked else None,
             **more,
@@ -113,8 +122,9 @@ class KernelCall:
         job = self._after_append(job) if call.appends else job
         if not is_resident or not may_follow or (self._is_chunked and plan.backend != "torch"):
             return job
-        following = Following(job, finish, self._server.limits, self._tuned, self._tuned(self.rows))
-        return replace(job, following=following)
+        use, limits = job.uses[OWN], self._server.limits
+        following = Following(plan, use.slots, limits, self._tuned, self._tuned(self.rows))
+        return replace(job, uses={OWN: use._replace(following=following)})
 
     def _after_append(self, job: Job) -> Job:
         """The write chooses its own back end, so that appending never changes the kernel's."""
@@ -128,6 +138,7 @@ class KernelCall:
             write.run(inputs)
             return job.run(inputs)
 
+        unread = unread_in(step, slots, self.rows, size)
         return replace(
             job,
             run=run,
@@ -135,9 +146,13 @@ class KernelCall:
             layer_data=lambda call: {**job.layer_data(call), **write.layer_data(call)},
             checked=job.checked | write.checked,
             self_checks=write.self_checks + job.self_checks,
-            slots=slots,
-            unread_tokens=unread_in(step, slots, self.rows, size),
+            uses={OWN: job.uses[OWN]._replace(slots=slots, unread_tokens=unread)},
         )
+
+
+def may_pause(plan: Plan[Any]) -> bool:
+    """A call that may pause gets no graph. The torch back end decides as it goes."""
+    return plan.backend == "torch" or plan.is_chunked
 
 
 def count_blocks(blocks: Payload, layout: Any) -> int:

@@ -46,3 +46,4 @@ def warm_cache(
 def delete_cache(pipeline: Pipeline, handle: Handle, caller: Caller) -> None:
     with pipeline.engine.hold(caller):
         pipeline.server.registry.delete(handle)
+        pipeline.server.selections.forget(handle.name)

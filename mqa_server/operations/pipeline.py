@@ -5,12 +5,13 @@ import time
 from functools import partial
 
 from mqa_client.wire.bound import MAX_SCALARS
-from mqa_server.caches.registry import Cache, Handle
+from mqa_server.caches.registry import Handle, Layer
 from mqa_server.engine.engine import Engine
-from mqa_server.engine.job import Caller, Job, Results
+from mqa_server.engine.job import OWN, Caller, Job, Results
 from mqa_server.engine.workspace import Workspace
 from mqa_server.operations.bound import BoundCall
 from mqa_server.operations.call import Call, Executed, Resources, Step
+from mqa_server.operations.steps import job_for
 from mqa_server.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -27,16 +28,14 @@ class Pipeline:
 
     def run(self, call: Call, caller: Caller) -> Results:
         """Checks the call in full, plans it and runs it. A refused call changes nothing."""
-        cache = self.server.registry.find(call.cache) if isinstance(call.cache, Handle) else None
-        layer = cache.check_layer(call.layer or 0) if cache else 0
-        prepare = partial(self._prepare, call, caller)
-        if cache and call.operation.is_kernel:
+        layers, prepare = self._layers(call), partial(self._prepare, call, caller)
+        if layers and call.operation.is_kernel:
             # The layers of a step share one job, until a back end is excluded.
             key = call.signature, self.server.backends.exclusion_count
             job = call.step.remember("job", key, prepare)
         else:
             job = prepare()
-        return self._run(job, call, cache, layer, caller)
+        return self._run(job, call, layers, caller)
 
     def bind(self, call: Call, workspace: Workspace) -> BoundCall | None:
         """For a kernel call that has just run. None if it cannot be bound."""
@@ -53,21 +52,19 @@ class Pipeline:
 
     def advance(self, bound: BoundCall, step: Step, caller: Caller) -> Executed | None:
         """Moves a bound call to another step. None if that step needs the general way."""
-        following = bound.job.following
-        if following is None or bound.exclusion_count != self.server.backends.exclusion_count:
+        if bound.exclusion_count != self.server.backends.exclusion_count:
             return None
-        with self.engine.hold(caller, self.server.registry.find(bound.handle), work="planning"):
-            if (found := following(step)) is None:
+        with self.engine.hold(caller, bound.handles, work="planning"):
+            if (job := job_for(bound.job, step)) is None:
                 return None
-        bound.job, bound.fields["execution"] = found
+        bound.move_to(step, job)
         self._find_graph(bound)
-        execution: Executed = found[1]
+        execution: Executed = job.uses[OWN].execution
         return execution
 
     def run_bound(self, bound: BoundCall, call: Call, caller: Caller) -> Results:
         """Until it has a graph that has passed its checks."""
-        job, cache = bound.job, self.server.registry.find(bound.handle)
-        results = self._run(job, call, cache, call.layer or 0, caller)
+        results = self._run(bound.job, call, self._layers(call), caller)
         self._find_graph(bound)
         return results
 
@@ -75,12 +72,21 @@ class Pipeline:
         job = bound.job  # Unread tokens are counted and logged on the general way.
         bound.graph = None if job.unread_tokens else self.engine.checked_graph(job, bound.workspace)
 
-    def _run(
-        self, job: Job, call: Call, cache: Cache | None, layer: int, caller: Caller
-    ) -> Results:
+    def _layers(self, call: Call) -> dict[str, Layer]:
+        """Empty for a cache that travels with the call."""
+        if not isinstance(call.cache, Handle):
+            return {}
+        cache = self.server.registry.find(call.cache)
+        layers = {OWN: Layer(cache, cache.check_layer(call.layer or 0))}
+        for name, handle in call.other_caches.items():
+            cache = self.server.registry.find(handle)
+            layers[name] = Layer(cache, call.layer_of(name, cache.layers))
+        return layers
+
+    def _run(self, job: Job, call: Call, layers: dict[str, Layer], caller: Caller) -> Results:
         data = {name: tensor.data for name, tensor in call.tensors.items()}
         data.update(job.layer_data(call))
-        results = self.engine.run(job, cache, layer, data, caller, call.fence)
+        results = self.engine.run(job, layers, data, caller, call.fence)
         if job.unread_tokens:
             self._warn_of_unread(job)
         return results

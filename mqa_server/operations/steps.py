@@ -8,9 +8,10 @@ import numpy as np
 
 from mqa_kernels import MAX_CONTEXT, Backend, Device, InvalidArgument, Rows, Slots
 from mqa_kernels.checks import check_int
+from mqa_kernels.planning.plan import Plan
 from mqa_server.caches.limits import Limits
 from mqa_server.caches.spec import Spec
-from mqa_server.engine.job import Job, Results
+from mqa_server.engine.job import CacheUse, Job
 from mqa_server.engine.staging import Array
 from mqa_server.errors import check_limit
 from mqa_server.operations.call import Executed, Step, required
@@ -21,24 +22,36 @@ if TYPE_CHECKING:
 MAX_TABLE_ENTRIES = 2**26
 
 
+def job_for(job: Job, step: Step) -> Job | None:
+    """The same job for a later step, with new plans and slots. None if that needs other launches.
+
+    The caller must hold the device.
+    """
+    uses = {}
+    for name, use in job.uses.items():
+        if use.following is None or (found := use.following(step)) is None:
+            return None
+        uses[name] = found._replace(following=use.following)
+    new = replace(job, uses=uses, selection=job.selection and job.selection._replace(step=step.id))
+    vars(new).update(layout=job.layout, graph_key=job.graph_key)
+    return new
+
+
 @dataclass(frozen=True)
 class Following:
-    """Makes the same job for a later step. Only the plan and the slots are new."""
+    """`CacheUse.following`, for a kernel that reads a cache and perhaps appends to it."""
 
-    job: Job
-    finish: Callable[[Results], Results]
+    plan: Plan[Any]
+    slots: Slots | None
     limits: Limits
     tuned_split: Callable[[Rows], dict[str, Any]]
     split: dict[str, Any]
 
-    def __call__(self, step: Step) -> tuple[Job, Executed] | None:
-        """None if the step needs other launches. The caller must hold the device."""
-        job, plan = self.job, self.job.plan
-        assert plan is not None
-        rows = rows_of(step, self.limits, plan.num_rows, None)
-        if self.tuned_split(rows) != self.split or not (found := plan.following(rows)):
+    def __call__(self, step: Step) -> CacheUse | None:
+        rows = rows_of(step, self.limits, self.plan.num_rows, None)
+        if self.tuned_split(rows) != self.split or not (found := self.plan.following(rows)):
             return None
-        (plan, split_kv), slots, unread = found, job.slots, 0
+        (plan, split_kv), slots, unread = found, self.slots, 0
         if slots is not None:
             count, slots = len(slots), slots_of(step, slots.capacity, plan.device)
             if len(slots) != count:
@@ -46,17 +59,7 @@ class Following:
             unread = unread_in(step, slots, rows, plan.layout.block_size)
         if plan.backend != "torch" and plan.is_chunked:
             return None
-        execution = Executed(split_kv, plan.schedule, plan.backend)
-        new = replace(
-            job,
-            plan=plan,
-            slots=slots,
-            unread_tokens=unread,
-            finish=lambda results: self.finish(results) | {"execution": execution},
-            following=self,
-        )
-        vars(new).update(layout=job.layout, graph_key=job.graph_key)
-        return new, execution
+        return CacheUse(plan, slots, Executed(split_kv, plan.schedule, plan.backend), unread)
 
 
 def rows_of(step: Step, limits: Limits, num_rows: int, contiguous_keys: int | None) -> Rows:
@@ -80,13 +83,13 @@ def tuned_split(
     operation: str,
     spec: Spec,
     heads: int,
-    window: int | None,
+    most_keys: int | None,
     backend: Backend,
     rows: Rows,
 ) -> dict[str, Any]:
     if not table.entries:
         return {}
-    longest = min(int((rows.ends - rows.starts).max(initial=0)), window or MAX_CONTEXT)
+    longest = min(int((rows.ends - rows.starts).max(initial=0)), most_keys or MAX_CONTEXT)
     return table.choose(operation, spec, heads, len(rows), longest, backend)
 
 

@@ -10,7 +10,7 @@ from mqa_kernels.conformance.placement import pool_placement
 from mqa_server.caches.limits import Limits
 from mqa_server.caches.registry import Cache, Handle
 from mqa_server.caches.spec import Spec
-from mqa_server.engine.job import Inputs, Job, Run
+from mqa_server.engine.job import OWN, CacheUse, Inputs, Job, Run
 from mqa_server.engine.staging import TensorType
 from mqa_server.operations.call import Call, Operation, Resources, required
 from mqa_server.operations.families import FAMILIES
@@ -36,7 +36,7 @@ class Write(Operation):
         prepare = FAMILIES[cache.spec.kind].prepare_write
         job = prepare(call, cache.spec, placement, len(slots), server)
         size = sum(kind.nbytes for kind in job.tensors.values())
-        return replace(job, slots=slots, transfer_bytes=size)
+        return replace(job, uses={OWN: CacheUse(slots=slots)}, transfer_bytes=size)
 
 
 @dataclass(frozen=True)

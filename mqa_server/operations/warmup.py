@@ -53,8 +53,7 @@ def warmup_calls(handle: Handle, spec: Spec, shapes: Sequence[CallShape]) -> Ite
         row, execution = _zeros(family.row_types(spec, shape)), Execution(backend=shape.backend)
         scalars = {"softcap": 1.0} if shape.softcap else {}
         for kind in family.operations:
-            for operation in kind.to_warm():
-                yield Call(operation, handle, step, 0, execution, row, scalars)
+            yield from kind.to_warm(Call(kind(), handle, step, 0, execution, row, scalars))
 
 
 def _zeros(types: Mapping[str, TensorType]) -> dict[str, Payload]:

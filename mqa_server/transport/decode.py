@@ -16,6 +16,7 @@ from mqa_kernels.checks import check_int
 from mqa_server.caches.registry import Handle
 from mqa_server.caches.spec import Spec
 from mqa_server.engine.fences import Fence
+from mqa_server.engine.selections import StepId
 from mqa_server.engine.staging import TensorType
 from mqa_server.errors import at
 from mqa_server.operations.call import (
@@ -50,22 +51,24 @@ def decode_call(
     step = step_of(pb.Step(batch=given.pop("batch", None), slots=given.pop("slots", None)))
     appends, fence = given.pop("append", None) is not None, _fence(given.pop("fence", None))
 
-    tensors, scalars, options = {}, {}, {}
+    tensors, scalars, options, others = {}, {}, {}, {}
     for name, value in given.items():
         if isinstance(value, pb.Tensor):
             tensors[name] = _payload(name, value, memory)
         elif isinstance(value, float):
             scalars[name] = value
+        elif isinstance(value, pb.CacheLayer) and name != "cache":
+            others[name], scalars[f"{name}_layer"] = decode_handle(value.handle), float(value.layer)
         elif name in operation.__dataclass_fields__:
             options[name] = decode_spec(value) if isinstance(value, pb.CacheSpec) else value
-    return Call(
-        operation(**options), source, step, layer, execution, tensors, scalars, appends, fence
-    )
+    chosen = operation(**options)
+    return Call(chosen, source, step, layer, execution, tensors, scalars, appends, fence, others)
 
 
 def decode_step(step: pb.Step) -> Step:
     batch = {name: decode_tensor(name, tensor) for name, tensor in _given(step.batch)}
-    return Step(batch, decode_tensor("slots", step.slots) if step.HasField("slots") else None)
+    slots = decode_tensor("slots", step.slots) if step.HasField("slots") else None
+    return Step(batch, slots, StepId(step.id, step.series or step.id))
 
 
 def decode_spec(spec: pb.CacheSpec) -> Spec:

@@ -106,7 +106,7 @@ def test_every_rpc_has_seeds_and_they_are_valid(victim):
         for seed in victim.seeds[name]:
             outcome = victim.call(name, seed.SerializeToString())
             assert outcome.status == "OK", (name, outcome)
-            appends = name in KERNELS and seed.HasField("append")
+            appends = hasattr(seed, "append") and seed.HasField("append")
             writes = name.startswith(("Create", "Delete", "Write", "Import", "Copy"))
             assert bool(outcome.changed) == (appends or writes)
 

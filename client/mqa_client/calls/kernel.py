@@ -6,12 +6,12 @@ from typing import Any
 
 from mqa_client.calling import Call, Rpc
 from mqa_client.errors import InvalidArgument
-from mqa_client.handles import Source
+from mqa_client.handles import Resident, Source
 from mqa_client.messages import build, enum_name, padded_tables
 from mqa_client.outputs import MainResult, device_for, fill, on_device
 from mqa_client.results import Timings
 from mqa_client.wire import service_pb2 as pb
-from mqa_client.wire.steps import layer_tensor_owners
+from mqa_client.wire.steps import layer_tensor_owners, other_caches
 from mqa_client.wire.tensors import as_array, fill_tensor
 
 _BATCH = frozenset(pb.Batch.DESCRIPTOR.fields_by_name)
@@ -31,11 +31,18 @@ def call_kernel(
         name: given.pop(name) for name in given.keys() & layer_tensor_owners(kind.DESCRIPTOR)
     }
     batch = {name: given.pop(name) for name in given.keys() & _BATCH}
+    others = {
+        name: (given.pop(name, None), given.pop(f"{name}_layer", None))
+        for name in other_caches(kind.DESCRIPTOR)
+    }
     is_hashable = all(type(value) in (int, float, bool, str) for value in given.values())
     encode: Callable[..., bytes] = _cached_options if is_hashable else _options
     request = kind.FromString(encode(kind, **given))
 
     source._fill_source(request.cache, layer)
+    for name, (cache, its_layer) in others.items():
+        if cache is not None:
+            getattr(request, name).CopyFrom(_other_layer(name, cache, its_layer))
     if "block_tables" in batch:
         batch["block_tables"] = padded_tables(batch["block_tables"])
     for name, value in batch.items():
@@ -64,6 +71,15 @@ def call_kernel(
             copy_out=took.copy_out,
         ),
     }
+
+
+def _other_layer(name: str, cache: object, layer: Any) -> pb.CacheLayer:
+    if not isinstance(cache, Resident):
+        raise InvalidArgument(f"{name} is {cache!r}; it must be a cache on the server")
+    try:
+        return cache._layer(layer)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name}_{error}") from None
 
 
 def _options(

@@ -65,6 +65,17 @@ class KeyScales(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     KEY_SCALES_POW2: _ClassVar[KeyScales]
     KEY_SCALES_EXACT: _ClassVar[KeyScales]
 
+class LatentFormat(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    LATENT_FORMAT_UNSPECIFIED: _ClassVar[LatentFormat]
+    LATENT_FORMAT_BFLOAT16: _ClassVar[LatentFormat]
+    LATENT_FORMAT_FP8_E4M3FN: _ClassVar[LatentFormat]
+    LATENT_FORMAT_FP8_E4M3FNUZ: _ClassVar[LatentFormat]
+    LATENT_FORMAT_FP8_656: _ClassVar[LatentFormat]
+    LATENT_FORMAT_BFLOAT16_512: _ClassVar[LatentFormat]
+    LATENT_FORMAT_FP8_584: _ClassVar[LatentFormat]
+    LATENT_FORMAT_FP8_584_FNUZ: _ClassVar[LatentFormat]
+
 class Schedule(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     SCHEDULE_UNSPECIFIED: _ClassVar[Schedule]
@@ -107,6 +118,14 @@ LAYOUT_SHUFFLED_KEYS: Layout
 KEY_SCALES_UNSPECIFIED: KeyScales
 KEY_SCALES_POW2: KeyScales
 KEY_SCALES_EXACT: KeyScales
+LATENT_FORMAT_UNSPECIFIED: LatentFormat
+LATENT_FORMAT_BFLOAT16: LatentFormat
+LATENT_FORMAT_FP8_E4M3FN: LatentFormat
+LATENT_FORMAT_FP8_E4M3FNUZ: LatentFormat
+LATENT_FORMAT_FP8_656: LatentFormat
+LATENT_FORMAT_BFLOAT16_512: LatentFormat
+LATENT_FORMAT_FP8_584: LatentFormat
+LATENT_FORMAT_FP8_584_FNUZ: LatentFormat
 SCHEDULE_UNSPECIFIED: Schedule
 SCHEDULE_LEGACY: Schedule
 SCHEDULE_BALANCED: Schedule
@@ -247,13 +266,23 @@ class KvCacheSpec(_message.Message):
     token_scales: bool
     def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., layout: _Optional[_Union[Layout, str]] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., block_size: _Optional[int] = ..., token_scales: bool = ...) -> None: ...
 
+class LatentCacheSpec(_message.Message):
+    __slots__ = ("format", "block_size")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    format: LatentFormat
+    block_size: int
+    def __init__(self, format: _Optional[_Union[LatentFormat, str]] = ..., block_size: _Optional[int] = ...) -> None: ...
+
 class CacheSpec(_message.Message):
-    __slots__ = ("index", "kv")
+    __slots__ = ("index", "kv", "latent")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     KV_FIELD_NUMBER: _ClassVar[int]
+    LATENT_FIELD_NUMBER: _ClassVar[int]
     index: IndexCacheSpec
     kv: KvCacheSpec
-    def __init__(self, index: _Optional[_Union[IndexCacheSpec, _Mapping]] = ..., kv: _Optional[_Union[KvCacheSpec, _Mapping]] = ...) -> None: ...
+    latent: LatentCacheSpec
+    def __init__(self, index: _Optional[_Union[IndexCacheSpec, _Mapping]] = ..., kv: _Optional[_Union[KvCacheSpec, _Mapping]] = ..., latent: _Optional[_Union[LatentCacheSpec, _Mapping]] = ...) -> None: ...
 
 class CacheHandle(_message.Message):
     __slots__ = ("name", "epoch")
@@ -426,20 +455,22 @@ class Timings(_message.Message):
     def __init__(self, validate: _Optional[float] = ..., queue: _Optional[float] = ..., copy_in: _Optional[float] = ..., kernel: _Optional[float] = ..., copy_out: _Optional[float] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("cache", "tokens", "k_descale", "v_descale", "fence", "backend")
+    __slots__ = ("cache", "tokens", "k_descale", "v_descale", "fence", "backend", "kv_descale")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     K_DESCALE_FIELD_NUMBER: _ClassVar[int]
     V_DESCALE_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
+    KV_DESCALE_FIELD_NUMBER: _ClassVar[int]
     cache: CacheLayer
     tokens: NewTokens
     k_descale: float
     v_descale: float
     fence: Fence
     backend: Backend
-    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., tokens: _Optional[_Union[NewTokens, _Mapping]] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., backend: _Optional[_Union[Backend, str]] = ...) -> None: ...
+    kv_descale: float
+    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., tokens: _Optional[_Union[NewTokens, _Mapping]] = ..., k_descale: _Optional[float] = ..., v_descale: _Optional[float] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., backend: _Optional[_Union[Backend, str]] = ..., kv_descale: _Optional[float] = ...) -> None: ...
 
 class WriteResponse(_message.Message):
     __slots__ = ("timings",)
@@ -675,22 +706,144 @@ class AttendResponse(_message.Message):
     attachment: bytes
     def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
+class LatentAttendRequest(_message.Message):
+    __slots__ = ("cache", "q", "batch", "execution", "append", "indices", "reuse_top_k", "window", "softmax_scale", "sinks", "q_descale", "kv_descale", "return_lse", "fence", "attachment")
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    Q_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    REUSE_TOP_K_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    SOFTMAX_SCALE_FIELD_NUMBER: _ClassVar[int]
+    SINKS_FIELD_NUMBER: _ClassVar[int]
+    Q_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    KV_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    RETURN_LSE_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheSource
+    q: Tensor
+    batch: Batch
+    execution: Execution
+    append: NewTokens
+    indices: Tensor
+    reuse_top_k: int
+    window: int
+    softmax_scale: float
+    sinks: Tensor
+    q_descale: float
+    kv_descale: float
+    return_lse: bool
+    fence: Fence
+    attachment: bytes
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., indices: _Optional[_Union[Tensor, _Mapping]] = ..., reuse_top_k: _Optional[int] = ..., window: _Optional[int] = ..., softmax_scale: _Optional[float] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., q_descale: _Optional[float] = ..., kv_descale: _Optional[float] = ..., return_lse: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+
+class LatentAttendResponse(_message.Message):
+    __slots__ = ("output", "lse", "execution", "timings", "attachment")
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    LSE_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    output: Tensor
+    lse: Tensor
+    execution: Execution
+    timings: Timings
+    attachment: bytes
+    def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+
+class IndexedTokens(_message.Message):
+    __slots__ = ("keys", "index_keys", "slots")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_KEYS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    keys: Tensor
+    index_keys: Tensor
+    slots: Tensor
+    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., index_keys: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class SelectAttendRequest(_message.Message):
+    __slots__ = ("cache", "index", "q", "index_q", "weights", "index_q_scales", "batch", "execution", "append", "k", "softmax_scale", "sinks", "q_descale", "kv_descale", "return_lse", "return_indices", "fence", "attachment")
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    Q_FIELD_NUMBER: _ClassVar[int]
+    INDEX_Q_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_Q_SCALES_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
+    K_FIELD_NUMBER: _ClassVar[int]
+    SOFTMAX_SCALE_FIELD_NUMBER: _ClassVar[int]
+    SINKS_FIELD_NUMBER: _ClassVar[int]
+    Q_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    KV_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    RETURN_LSE_FIELD_NUMBER: _ClassVar[int]
+    RETURN_INDICES_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheSource
+    index: CacheLayer
+    q: Tensor
+    index_q: Tensor
+    weights: Tensor
+    index_q_scales: Tensor
+    batch: Batch
+    execution: Execution
+    append: IndexedTokens
+    k: int
+    softmax_scale: float
+    sinks: Tensor
+    q_descale: float
+    kv_descale: float
+    return_lse: bool
+    return_indices: bool
+    fence: Fence
+    attachment: bytes
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., index: _Optional[_Union[CacheLayer, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., index_q: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., index_q_scales: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[IndexedTokens, _Mapping]] = ..., k: _Optional[int] = ..., softmax_scale: _Optional[float] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., q_descale: _Optional[float] = ..., kv_descale: _Optional[float] = ..., return_lse: bool = ..., return_indices: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+
+class SelectAttendResponse(_message.Message):
+    __slots__ = ("output", "lse", "indices", "nan_count", "execution", "timings", "attachment")
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    LSE_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    NAN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    output: Tensor
+    lse: Tensor
+    indices: Tensor
+    nan_count: int
+    execution: Execution
+    timings: Timings
+    attachment: bytes
+    def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., indices: _Optional[_Union[Tensor, _Mapping]] = ..., nan_count: _Optional[int] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+
 class Step(_message.Message):
-    __slots__ = ("batch", "slots")
+    __slots__ = ("batch", "slots", "id", "series")
     BATCH_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SERIES_FIELD_NUMBER: _ClassVar[int]
     batch: Batch
     slots: Tensor
-    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    id: int
+    series: int
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ..., id: _Optional[int] = ..., series: _Optional[int] = ...) -> None: ...
 
 class RunStepsRequest(_message.Message):
-    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "write", "import_blocks", "export_blocks", "bound_call", "advance", "bind", "large_messages", "chunk_of", "attachment")
+    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "latent_attend", "select_attend", "write", "import_blocks", "export_blocks", "bound_call", "advance", "bind", "large_messages", "chunk_of", "attachment")
     STEP_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
+    LATENT_ATTEND_FIELD_NUMBER: _ClassVar[int]
+    SELECT_ATTEND_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
     IMPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     EXPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -706,6 +859,8 @@ class RunStepsRequest(_message.Message):
     logits: LogitsRequest
     select: SelectRequest
     attend: AttendRequest
+    latent_attend: LatentAttendRequest
+    select_attend: SelectAttendRequest
     write: WriteRequest
     import_blocks: ImportBlocksRequest
     export_blocks: ExportBlocksRequest
@@ -715,7 +870,7 @@ class RunStepsRequest(_message.Message):
     large_messages: bool
     chunk_of: int
     attachment: bytes
-    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., write: _Optional[_Union[WriteRequest, _Mapping]] = ..., import_blocks: _Optional[_Union[ImportBlocksRequest, _Mapping]] = ..., export_blocks: _Optional[_Union[ExportBlocksRequest, _Mapping]] = ..., bound_call: _Optional[bytes] = ..., advance: _Optional[int] = ..., bind: _Optional[int] = ..., large_messages: bool = ..., chunk_of: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., latent_attend: _Optional[_Union[LatentAttendRequest, _Mapping]] = ..., select_attend: _Optional[_Union[SelectAttendRequest, _Mapping]] = ..., write: _Optional[_Union[WriteRequest, _Mapping]] = ..., import_blocks: _Optional[_Union[ImportBlocksRequest, _Mapping]] = ..., export_blocks: _Optional[_Union[ExportBlocksRequest, _Mapping]] = ..., bound_call: _Optional[bytes] = ..., advance: _Optional[int] = ..., bind: _Optional[int] = ..., large_messages: bool = ..., chunk_of: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("name", "offset", "strides")
@@ -752,11 +907,13 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class RunStepsResponse(_message.Message):
-    __slots__ = ("failure", "logits", "select", "attend", "write", "import_blocks", "export_blocks", "bound_reply", "unbound", "advanced", "binding", "chunk_of", "attachment")
+    __slots__ = ("failure", "logits", "select", "attend", "latent_attend", "select_attend", "write", "import_blocks", "export_blocks", "bound_reply", "unbound", "advanced", "binding", "chunk_of", "attachment")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
+    LATENT_ATTEND_FIELD_NUMBER: _ClassVar[int]
+    SELECT_ATTEND_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
     IMPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     EXPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -770,6 +927,8 @@ class RunStepsResponse(_message.Message):
     logits: LogitsResponse
     select: SelectResponse
     attend: AttendResponse
+    latent_attend: LatentAttendResponse
+    select_attend: SelectAttendResponse
     write: WriteResponse
     import_blocks: ImportBlocksResponse
     export_blocks: ExportBlocksResponse
@@ -779,7 +938,7 @@ class RunStepsResponse(_message.Message):
     binding: Binding
     chunk_of: int
     attachment: bytes
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., write: _Optional[_Union[WriteResponse, _Mapping]] = ..., import_blocks: _Optional[_Union[ImportBlocksResponse, _Mapping]] = ..., export_blocks: _Optional[_Union[ExportBlocksResponse, _Mapping]] = ..., bound_reply: _Optional[bytes] = ..., unbound: bool = ..., advanced: _Optional[_Union[Execution, _Mapping]] = ..., binding: _Optional[_Union[Binding, _Mapping]] = ..., chunk_of: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., latent_attend: _Optional[_Union[LatentAttendResponse, _Mapping]] = ..., select_attend: _Optional[_Union[SelectAttendResponse, _Mapping]] = ..., write: _Optional[_Union[WriteResponse, _Mapping]] = ..., import_blocks: _Optional[_Union[ImportBlocksResponse, _Mapping]] = ..., export_blocks: _Optional[_Union[ExportBlocksResponse, _Mapping]] = ..., bound_reply: _Optional[bytes] = ..., unbound: bool = ..., advanced: _Optional[_Union[Execution, _Mapping]] = ..., binding: _Optional[_Union[Binding, _Mapping]] = ..., chunk_of: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class OpenLaneRequest(_message.Message):
     __slots__ = ("bound_calls", "tcp")

@@ -113,6 +113,16 @@ class MqaServiceStub(object):
                 request_serializer=mqa__client_dot_wire_dot_service__pb2.AttendRequest.SerializeToString,
                 response_deserializer=mqa__client_dot_wire_dot_service__pb2.AttendResponse.FromString,
                 _registered_method=True)
+        self.LatentAttend = channel.unary_unary(
+                '/mqa.v1.MqaService/LatentAttend',
+                request_serializer=mqa__client_dot_wire_dot_service__pb2.LatentAttendRequest.SerializeToString,
+                response_deserializer=mqa__client_dot_wire_dot_service__pb2.LatentAttendResponse.FromString,
+                _registered_method=True)
+        self.SelectAttend = channel.unary_unary(
+                '/mqa.v1.MqaService/SelectAttend',
+                request_serializer=mqa__client_dot_wire_dot_service__pb2.SelectAttendRequest.SerializeToString,
+                response_deserializer=mqa__client_dot_wire_dot_service__pb2.SelectAttendResponse.FromString,
+                _registered_method=True)
         self.RunSteps = channel.stream_stream(
                 '/mqa.v1.MqaService/RunSteps',
                 request_serializer=mqa__client_dot_wire_dot_service__pb2.RunStepsRequest.SerializeToString,
@@ -233,6 +243,20 @@ class MqaServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LatentAttend(self, request, context):
+        """Runs latent attention (MLA): over all of a row's keys, or over listed ones.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SelectAttend(self, request, context):
+        """Selects each row's best k keys in an index cache, and attends to them in a latent cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RunSteps(self, request_iterator, context):
         """Runs the layers of steps, whose batches are sent and planned once. Each request gets one
         response, in order. An error fails its call alone, but a request that cannot be read also
@@ -317,6 +341,16 @@ def add_MqaServiceServicer_to_server(servicer, server):
                     servicer.Attend,
                     request_deserializer=mqa__client_dot_wire_dot_service__pb2.AttendRequest.FromString,
                     response_serializer=mqa__client_dot_wire_dot_service__pb2.AttendResponse.SerializeToString,
+            ),
+            'LatentAttend': grpc.unary_unary_rpc_method_handler(
+                    servicer.LatentAttend,
+                    request_deserializer=mqa__client_dot_wire_dot_service__pb2.LatentAttendRequest.FromString,
+                    response_serializer=mqa__client_dot_wire_dot_service__pb2.LatentAttendResponse.SerializeToString,
+            ),
+            'SelectAttend': grpc.unary_unary_rpc_method_handler(
+                    servicer.SelectAttend,
+                    request_deserializer=mqa__client_dot_wire_dot_service__pb2.SelectAttendRequest.FromString,
+                    response_serializer=mqa__client_dot_wire_dot_service__pb2.SelectAttendResponse.SerializeToString,
             ),
             'RunSteps': grpc.stream_stream_rpc_method_handler(
                     servicer.RunSteps,
@@ -694,6 +728,60 @@ class MqaService(object):
             '/mqa.v1.MqaService/Attend',
             mqa__client_dot_wire_dot_service__pb2.AttendRequest.SerializeToString,
             mqa__client_dot_wire_dot_service__pb2.AttendResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LatentAttend(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mqa.v1.MqaService/LatentAttend',
+            mqa__client_dot_wire_dot_service__pb2.LatentAttendRequest.SerializeToString,
+            mqa__client_dot_wire_dot_service__pb2.LatentAttendResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SelectAttend(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mqa.v1.MqaService/SelectAttend',
+            mqa__client_dot_wire_dot_service__pb2.SelectAttendRequest.SerializeToString,
+            mqa__client_dot_wire_dot_service__pb2.SelectAttendResponse.FromString,
             options,
             channel_credentials,
             insecure,

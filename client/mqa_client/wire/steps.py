@@ -46,6 +46,13 @@ def layer_tensor_owners(descriptor: Any) -> dict[str, str]:
     }
 
 
+@cache
+def other_caches(descriptor: Any) -> tuple[str, ...]:
+    """The fields of a kernel request that name a cache besides its own."""
+    layers = (f.name for f in descriptor.fields if f.message_type == pb.CacheLayer.DESCRIPTOR)
+    return tuple(name for name in layers if name != "cache")
+
+
 def layer_tensor(request: Any, name: str) -> Any:
     owner = layer_tensor_owners(request.DESCRIPTOR)[name]
     return getattr(getattr(request, owner) if owner else request, name)

@@ -1,5 +1,7 @@
 """Valid requests for every RPC, from which the fuzzer starts."""
 
+from functools import partial
+
 import numpy as np
 
 from mqa_client.wire import service_pb2 as pb
@@ -12,6 +14,7 @@ SPECS = {
     "fp4": {"index": {"head_dim": 128, "format": 3, "layout": 2}},
     "bf16": {"kv": {"kv_heads": 2, "head_dim": 32, "block_size": 16}},
     "scaled": {"kv": {"kv_heads": 1, "head_dim": 32, "dtype": 4, "layout": 2, "token_scales": 1}},
+    "latent": {"latent": {"block_size": 16}},
 }
 # Each differs from the others, so that a mutation can change one wherever it appears.
 ROWS, HEADS, TOKENS = 6, 8, 5
@@ -37,9 +40,10 @@ def seed_requests(caches):
     """By RPC, for caches made from `SPECS`."""
     seeds = {}
     requests = [pb.GetServerInfoRequest(), pb.ListCachesRequest(), pb.OpenLaneRequest()]
+    kernels = {"index": _indexer, "kv": _attention, "latent": partial(_latent, index=caches[0])}
     for cache in caches:
-        kernels = _indexer if cache.spec.HasField("index") else _attention
-        requests += [*_management(cache), *_transfers(cache), *kernels(cache)]
+        requests += [*_management(cache), *_transfers(cache)]
+        requests += kernels[cache.spec.WhichOneof("kind")](cache)
     for request in requests:
         seeds.setdefault(request.DESCRIPTOR.name.removesuffix("Request"), []).append(request)
     return seeds
@@ -69,6 +73,8 @@ def _tokens(cache):
     slots, kv = [19, -1, 0, 54, 33], cache.spec.kv
     if cache.spec.HasField("index"):
         return tensors(keys=floats(TOKENS, cache.spec.index.head_dim), slots=slots)
+    if cache.spec.HasField("latent"):
+        return tensors(keys=floats(TOKENS, 576), slots=slots)
     vectors = floats(TOKENS, kv.kv_heads, kv.head_dim)
     return tensors(keys=vectors, values=-vectors, slots=slots)
 
@@ -107,3 +113,14 @@ def _attention(cache):
         yield pb.AttendRequest(**call, **q)
         yield pb.AttendRequest(**call, **q, **per_head, window=9, softcap=2, return_lse=True)
     yield pb.AttendRequest(**call, **q, kernel=pb.ATTENTION_KERNEL_PAGED_DECODE)
+
+
+def _latent(cache, index):
+    shared = {**tensors(q=floats(ROWS, HEADS, 576)), "softmax_scale": 0.1}
+    choice = tensors(index_q=floats(ROWS, HEADS, 32), weights=floats(ROWS, HEADS))
+    for call in _paged_calls(cache, BATCHES):
+        yield pb.LatentAttendRequest(**call, **shared)
+        if "resident" in call["cache"]:
+            yield pb.SelectAttendRequest(
+                **call, **shared, **choice, index={"handle": index.handle}, k=4
+            )

@@ -1,0 +1,9 @@
+"""The latent family: latent caches, and the calls that attend to them."""
+
+from dataclasses import replace
+
+from mqa_server.operations.latent import cache
+from mqa_server.operations.latent.attend import LatentAttend
+from mqa_server.operations.latent.select_attend import SelectAttend
+
+FAMILY = replace(cache.FAMILY, operations=(LatentAttend, SelectAttend))

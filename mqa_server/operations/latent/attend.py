@@ -1,0 +1,99 @@
+"""LatentAttend: over all of a row's keys, over listed ones, or over the step's last selection."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+import mqa_kernels
+from mqa_kernels import MAX_K, Attention, InvalidArgument, Rows
+from mqa_kernels.checks import check_int, check_tensor
+from mqa_kernels.conformance.latent.variants import LatentVariant
+from mqa_kernels.planning.device_rows import INDEX_DTYPES
+from mqa_server.caches.registry import Handle
+from mqa_server.engine.job import Inputs, Job
+from mqa_server.engine.selections import SelectionUse
+from mqa_server.engine.staging import Array, Bytes, TensorType
+from mqa_server.operations.call import Call, Payload, Resources
+from mqa_server.operations.family import KernelOperation
+from mqa_server.operations.latent.call import LatentCall, attend_to, attend_to_selection, scoring_of
+from mqa_server.operations.steps import rows_of
+
+
+@dataclass(frozen=True)
+class LatentAttend(KernelOperation):
+    answer = "output"
+    tolerance = 1e-2
+    schedules = ("balanced",)
+
+    window: int | None = None
+    reuse_top_k: int | None = None
+    return_lse: bool = False
+
+    @classmethod
+    def to_warm(cls, call: Call) -> list[Call]:
+        dense = replace(call, scalars={"softmax_scale": 1.0})
+        no_key = Payload(TensorType(torch.int32, (1, 1)), np.int32(-1).tobytes())
+        return [dense, replace(dense, tensors={**call.tensors, "indices": no_key})]
+
+    def prepare(self, call: Call, server: Resources) -> Job:
+        choices = {"indices": call.tensors.get("indices"), **vars(self), "return_lse": None}
+        if len(given := [name for name, value in choices.items() if value is not None]) > 1:
+            raise InvalidArgument(f"{' and '.join(given)} are set; a call takes only one of them")
+        checked = LatentCall(call, server, self.return_lse)
+        if "indices" in call.tensors:
+            return _listed_job(checked, call, server)
+        if self.reuse_top_k is not None:
+            return _reusing_job(checked, call, server, self.reuse_top_k)
+        variant = LatentVariant(**checked.traits)
+        plan = checked.plan(mqa_kernels.plan_latent, variant, self.window, window=self.window)
+        return checked.attention_job(plan, _attend_to_all)
+
+
+def _attend_to_all(inputs: Inputs) -> Attention:
+    (cache, plan, _), q = inputs.own, inputs.tensors["q"]
+    return mqa_kernels.attend_latent(q, cache, plan, scoring_of(inputs), between_runs=inputs.pause)
+
+
+def _listed_job(checked: LatentCall, call: Call, server: Resources) -> Job:
+    indices, count = call.meta("indices"), len(checked.rows)
+    check_tensor("indices", indices, (count, "k"), INDEX_DTYPES)
+
+    def indices_data(call: Call) -> dict[str, Bytes]:
+        # A copy is checked and sent, because in a lane the client can still change the original.
+        given = call.tensors["indices"]
+        copy = given._replace(data=bytes(given.data))
+        _check_indices(copy.array(), rows_of(call.step, server.limits, count, None))
+        return {"indices": copy.data}
+
+    return checked.attention_job(
+        checked.sparse_plan(indices.shape[1]),
+        # The kernel that has passed its self-check is the one for int32.
+        lambda inputs: attend_to(inputs.tensors["indices"].int(), inputs),
+        {"indices": call.tensors["indices"].type},
+        indices_data,
+        checks_against_step=True,
+    )
+
+
+def _check_indices(indices: Array, rows: Rows) -> None:
+    """Two passes over good indices, unless some row starts after key 0."""
+    is_within = indices.min(initial=0) >= -1 and (indices.max(1, initial=-1) < rows.ends).all()
+    if is_within and not rows.starts.any():
+        return
+    is_outside = (indices < rows.starts[:, None]) | (indices >= rows.ends[:, None])
+    if (is_bad := is_outside & (indices != -1)).any():
+        row, column = np.unravel_index(is_bad.argmax(), is_bad.shape)
+        low, high = rows.starts[row], rows.ends[row]
+        raise InvalidArgument(
+            f"indices[{row}, {column}] is {indices[row, column]}; it must be -1"
+            + (f", or from {low} to {high - 1}" if low < high else ": the row has no keys")
+        )
+
+
+def _reusing_job(checked: LatentCall, call: Call, server: Resources, k: int) -> Job:
+    shape = len(checked.rows), check_int("reuse_top_k", k, 1, MAX_K)
+    if not (call.step.id.id and isinstance(call.cache, Handle)):
+        raise InvalidArgument(f"reuse_top_k is {k}; it is only for a call in a step with an id")
+    use = SelectionUse(server.selections, call.step.id, call.cache.name, shape, is_reused=True)
+    return checked.attention_job(checked.sparse_plan(k), attend_to_selection, selection=use)

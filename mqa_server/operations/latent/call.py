@@ -1,0 +1,111 @@
+"""The checks, the scoring and the results that every call on a latent cache has."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+import mqa_kernels
+from mqa_kernels import Attention, KeyList, LatentLayout, LatentScoring, SparsePlan
+from mqa_kernels.conformance.latent.variants import SparseVariant
+from mqa_kernels.formats.latent_layout import VALUE_DIM
+from mqa_kernels.latent.call import check_latent_queries
+from mqa_kernels.latent.plan import check_heads
+from mqa_kernels.planning.plan import Plan
+from mqa_kernels.softmax.results import output_dtype
+from mqa_server.engine.job import SELECTION, Inputs, Job
+from mqa_server.engine.staging import Bytes, TensorType
+from mqa_server.operations.call import (
+    Call,
+    Resources,
+    per_head_bytes,
+    required,
+    scalars_bytes,
+    scalars_type,
+)
+from mqa_server.operations.kernel_call import KernelCall
+from mqa_server.operations.latent.cache import FAMILY, kv_descale_of
+
+
+class LatentCall(KernelCall):
+    """An operation calls `plan` or `sparse_plan`, and then `attention_job`."""
+
+    def __init__(self, call: Call, server: Resources, return_lse: bool) -> None:
+        super().__init__(call, FAMILY, server)
+        self.layout: LatentLayout = self.cache.layout
+        check_latent_queries(self.q, len(self.rows), check_heads(self.heads), self.layout)
+        sinks = call.meta("sinks") if "sinks" in call.tensors else None
+        LatentScoring(softmax_scale=1.0, sinks=sinks).check(self.heads)
+        self.traits: dict[str, Any] = {
+            "layout": self.layout,
+            "placement": self.placement,
+            "heads": self.heads,
+            "q": self.q.dtype,
+            "sinks": None if sinks is None else sinks.dtype,
+        }
+        """The fields of its variant."""
+        shape = len(self.q), self.heads
+        self.results = {"output": TensorType(output_dtype(self.q), (*shape, VALUE_DIM))}
+        if return_lse:
+            self.results["lse"] = TensorType(torch.float32, shape)
+        self.check_reply()
+
+    def check_reply(self, more: int = 0) -> None:
+        self._server.limits.check_reply(sum(kind.nbytes for kind in self.results.values()) + more)
+
+    def sparse_plan(self, k: int) -> SparsePlan:
+        return self.plan(mqa_kernels.plan_sparse, SparseVariant(**self.traits), k, k=k)
+
+    def attention_job(
+        self,
+        plan: Plan[Any],
+        attend: Callable[[Inputs], Attention],
+        layer_types: Mapping[str, TensorType] = {},
+        layer_data: Callable[[Call], Mapping[str, Bytes]] = lambda call: {},
+        **more: Any,
+    ) -> Job:
+        self._server.limits.check_scratch(plan.scratch_bytes)
+        names, scoring_data = [*self.results], partial(_scoring_data, self.layout)
+        sinks = {name: x.type for name, x in self._call.tensors.items() if name == "sinks"}
+
+        def run(inputs: Inputs) -> dict[str, torch.Tensor]:
+            found = attend(inputs)
+            return {name: getattr(found, name) for name in names}
+
+        return self.job(
+            plan,
+            run,
+            self.results,
+            lambda found: {name: found[name] for name in names},
+            layer_types={"scoring": scalars_type(2), **sinks, **layer_types},
+            layer_data=lambda call: {**scoring_data(call), **layer_data(call)},
+            **more,
+        )
+
+
+def scoring_of(inputs: Inputs) -> LatentScoring:
+    scale, kv_descale = inputs.tensors["scoring"][:, 0]
+    return LatentScoring(
+        softmax_scale=scale, kv_descale=kv_descale, sinks=inputs.tensors.get("sinks")
+    )
+
+
+def attend_to(indices: torch.Tensor, inputs: Inputs) -> Attention:
+    """The host has checked the indices, or the server has made them."""
+    cache, plan, _ = inputs.own
+    keys = KeyList(cache, indices, plan=plan, skips_outside=True)
+    q, scoring = inputs.tensors["q"], scoring_of(inputs)
+    return mqa_kernels.attend_sparse(q, keys, scoring, between_runs=inputs.pause)
+
+
+def attend_to_selection(inputs: Inputs) -> Attention:
+    return attend_to(inputs.tensors[SELECTION], inputs)
+
+
+def _scoring_data(layout: LatentLayout, call: Call) -> dict[str, Bytes]:
+    scale = required("softmax_scale", call.scalars.get("softmax_scale"))
+    q_descale, kv_descale = call.scalars.get("q_descale", 1.0), kv_descale_of(call, layout)
+    LatentScoring(softmax_scale=scale, q_descale=q_descale).check(heads=0)
+    sinks = {"sinks": per_head_bytes(call, "sinks")} if "sinks" in call.tensors else {}
+    return {"scoring": scalars_bytes(scale * q_descale, kv_descale), **sinks}
