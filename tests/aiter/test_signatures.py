@@ -53,6 +53,13 @@ SIGNATURES = {
         preshuffle=False""",
     "cp_gather_indexer_k_quant_cache": """kv_cache dst_k dst_scale block_table cu_seq_lens
         preshuffle=False""",
+    "concat_and_cache_mla": "kv_c k_pe kv_cache slot_mapping kv_cache_dtype scale",
+    "fused_qk_rope_concat_and_cache_mla": """q_nope q_pe kv_c k_pe kv_cache q_out slot_mapping
+        k_scale q_scale positions cos_cache sin_cache is_neox is_nope_first
+        compute_all_q_rope=False""",
+    "indexer_qk_rope_quant_and_cache": """q q_out weights weights_out k kv_cache slot_mapping
+        norm_weight norm_bias positions cos_cache sin_cache epsilon quant_block_size scale_fmt
+        weights_scale preshuffle=False is_neox=True * compute_all_q_rope=False""",
     "reshape_and_cache": f"""{KV} slot_mapping kv_cache_dtype k_scale=None v_scale=None
         asm_layout=False""",
     "reshape_and_cache_flash": f"{KV} slot_mapping kv_cache_dtype k_scale v_scale",

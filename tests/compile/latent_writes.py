@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 import mqa_kernels as mqa
+from mqa_kernels import aiter
 from mqa_kernels.formats.index_layout import ELEMENTS
-from tests.compile.calls import Call, _pool
+from tests.compile.calls import Call, _element, _pool
 
 SLOTS = mqa.DeviceSlots(torch.zeros(2, dtype=torch.int64))
 
@@ -16,7 +17,7 @@ def _halves(*shape: int) -> torch.Tensor:
 
 
 def _rotation(tables: bool, is_neox: bool = False) -> mqa.Rotation:
-    angles = {"cos": _halves(9, 32), "sin": _halves(9, 32)}
+    angles = {"cos": _halves(2, 32), "sin": _halves(2, 32)}  # Triton specialises a last row of 1.
     angles = angles if tables else {"frequencies": torch.empty(32)}
     return mqa.Rotation(SLOTS.slots.int(), **angles, is_neox=is_neox)
 
@@ -88,6 +89,35 @@ class Compress(WriterCall):
         )  # fmt: skip
 
 
+@dataclass(frozen=True)
+class FusedWrite(WriterCall):
+    element: str
+    huge: bool = False
+
+    def __call__(self) -> None:
+        dtype = torch.bfloat16 if self.element == "bf16" else _element(self.element).dtype
+        cache = torch.empty(2**16 if self.huge else 2, 64, 576, dtype=dtype)
+        q, keys, rotation = _halves(2, 16, 576), _halves(2, 576), _rotation(tables=True)
+        aiter.fused_qk_rope_concat_and_cache_mla(
+            *q.split(512, dim=2), *keys.split(512, dim=1), cache, q.to(dtype), SLOTS.slots,
+            *torch.ones(2), SLOTS.slots, rotation.cos, rotation.sin, False, True,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class IndexerInputs(WriterCall):
+    is_neox: bool
+    scale_fmt: str | None = None
+
+    def __call__(self) -> None:
+        dtype, q, rotation = _element("fp8").dtype, _halves(2, 64, 128), _rotation(tables=True)
+        aiter.indexer_qk_rope_quant_and_cache(
+            q, q.to(dtype), _halves(2, 64), torch.empty(2, 64), _halves(2, 128),
+            torch.empty(2, 64, 132, dtype=dtype), SLOTS.slots, *torch.empty(2, 128), SLOTS.slots,
+            rotation.cos, rotation.sin, 1e-6, 128, self.scale_fmt, 1.0, True, self.is_neox,
+        )  # fmt: skip
+
+
 WRITER_CALLS = (
     LatentWrite("float16"),
     LatentWrite("fp8_e4m3fnuz", huge=True),
@@ -101,4 +131,8 @@ WRITER_CALLS = (
     Compress(128, "bfloat16_512", tables=True),
     Compress(4, "fp8_e4m3fn"),
     Compress(4, "mxfp4", hadamard=True),
+    FusedWrite("bf16"),
+    FusedWrite("fp8", huge=True),
+    IndexerInputs(is_neox=True, scale_fmt="ue8m0"),
+    IndexerInputs(is_neox=False),
 )

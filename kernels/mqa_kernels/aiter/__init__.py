@@ -13,11 +13,13 @@ from mqa_kernels.aiter.fp8_logits import (
     paged_mqa_logits,
 )
 from mqa_kernels.aiter.index_cache import cp_gather_indexer_k_quant_cache, indexer_k_quant_and_cache
+from mqa_kernels.aiter.indexer_inputs import indexer_qk_rope_quant_and_cache
 from mqa_kernels.aiter.kv_cache import (
     reshape_and_cache,
     reshape_and_cache_flash,
     reshape_and_cache_with_pertoken_quant,
 )
+from mqa_kernels.aiter.latent_cache import concat_and_cache_mla, fused_qk_rope_concat_and_cache_mla
 from mqa_kernels.aiter.schedules import (
     compute_prefill_schedule,
     compute_varctx_schedule,
@@ -35,6 +37,7 @@ __all__ = [
     "compute_prefill_schedule",
     "compute_varctx_schedule",
     "compute_varqlen_windows",
+    "concat_and_cache_mla",
     "cp_gather_indexer_k_quant_cache",
     "deepgemm_fp8_paged_mqa_logits",
     "deepgemm_fp8_paged_mqa_logits_persistent_schedule",
@@ -44,8 +47,10 @@ __all__ = [
     "flydsl_pa_mqa_logits_fp4",
     "flydsl_pa_mqa_logits_fp4_prefill",
     "fp8_mqa_logits",
+    "fused_qk_rope_concat_and_cache_mla",
     "get_recommended_splits",
     "indexer_k_quant_and_cache",
+    "indexer_qk_rope_quant_and_cache",
     "mqa_logits",
     "pa_decode_gluon",
     "paged_mqa_logits",

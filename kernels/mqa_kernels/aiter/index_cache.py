@@ -37,11 +37,15 @@ def indexer_k_quant_and_cache(
     """
     check_shape("k", k.shape, ("tokens", "head_dim"))
     check_choice("quant_block_size", quant_block_size, [k.shape[1]])
-    if scale_fmt in ("mxfp8", "mxfp4"):
-        raise InvalidArgument(f"scale_fmt is {scale_fmt!r}; a key's scale here is one float32")
     slots, keys = slots_for(slot_mapping, k)
     cache = wrap_index_cache(kv_cache, k.shape[1], preshuffle)
-    write_index_keys(cache, keys, slots, key_scales="pow2" if scale_fmt == "ue8m0" else "exact")
+    write_index_keys(cache, keys, slots, key_scales="pow2" if is_pow2(scale_fmt) else "exact")
+
+
+def is_pow2(scale_fmt: str | None) -> bool:
+    if scale_fmt in ("mxfp8", "mxfp4"):
+        raise InvalidArgument(f"scale_fmt is {scale_fmt!r}; a key's scale here is one float32")
+    return scale_fmt == "ue8m0"
 
 
 @operator("dst_k", "dst_scale")

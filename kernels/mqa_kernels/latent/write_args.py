@@ -1,7 +1,8 @@
 """The latent writers' arguments as device code takes them.
 
 Strides are run-time values inside tuples, where Triton compiles for whether 16 divides them. So
-loads are wide, and a stride that grows with the batch causes no compile.
+loads are wide, and a stride that grows with the batch causes no compile. None of them may be 1:
+Triton makes a constant of that, and 3.6 loses a constant in a nested tuple.
 """
 
 from dataclasses import dataclass

@@ -8,9 +8,10 @@ import torch
 from mqa_kernels.checks import checks_wait
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.latent import write_torch
-from mqa_kernels.latent.compressor import Compression, Target
-from mqa_kernels.latent.rotation import Transform, check_positions
-from mqa_kernels.latent.vectors import Move
+from mqa_kernels.latent.compressor import Compression, IndexTarget, Target
+from mqa_kernels.latent.indexer_inputs import IndexerInputs
+from mqa_kernels.latent.rotation import Rotation, Transform, check_positions
+from mqa_kernels.latent.vectors import Move, dense
 from mqa_kernels.planning.slots import check_slots
 
 
@@ -31,6 +32,15 @@ class WriteBackend(Protocol):
     ) -> None:
         """`transform` has the entries' positions. A token with no state slot is skipped."""
 
+    def write_indexer(
+        self,
+        inputs: IndexerInputs,
+        slots: torch.Tensor,
+        rotation: Rotation,
+        target: IndexTarget,
+        device: Device,
+    ) -> None: ...
+
 
 def load(backend: Backend) -> WriteBackend:
     if backend == "torch":
@@ -45,15 +55,26 @@ def checks_values(backend: Backend) -> bool:
     return backend == "torch" or checks_wait()
 
 
-def run_moves(
-    moves: Sequence[Move], slots: torch.Tensor | None, transform: Transform, backend: str | None
-) -> None:
-    """Checks slots and positions where that costs nothing. The slots are the first move's."""
-    device = Device.of(moves[0].target.rope.device)
-    chosen = device.backend(cast(Backend | None, backend))
+def checked_backend(
+    device: Device,
+    requested: str | None,
+    slots: torch.Tensor | None,
+    capacity: int,
+    rotation: Rotation | None,
+) -> WriteBackend:
+    """Checks the values of slots and positions first, where that costs nothing."""
+    chosen = device.backend(cast(Backend | None, requested))
     if slots is not None:
-        check_slots(slots, moves[0].target.num_slots, device, chosen)
-        slots = slots.contiguous()
+        check_slots(slots, capacity, device, chosen)
     if checks_values(chosen):
-        check_positions(transform.rotation, None if slots is None else slots >= 0)
-    load(chosen).move(moves, slots, transform, device)
+        check_positions(rotation, None if slots is None else slots >= 0)
+    return load(chosen)
+
+
+def run_moves(
+    moves: Sequence[Move], slots: torch.Tensor | None, transform: Transform, requested: str | None
+) -> None:
+    """The slots are those of the first move's target."""
+    device, capacity = Device.of(moves[0].target.rope.device), moves[0].target.num_slots
+    backend = checked_backend(device, requested, slots, capacity, transform.rotation)
+    backend.move(moves, None if slots is None else dense(slots), transform, device)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
+from torch.nn.functional import layer_norm, pad
 
 from mqa_kernels.checks import scalar_value
 from mqa_kernels.device import Device
@@ -11,7 +12,8 @@ from mqa_kernels.formats.floats import E8M0_ONE, FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.formats.latent_layout import ROPE_DIM
 from mqa_kernels.indexer import torch_backend as indexer
 from mqa_kernels.indexer.write import key_floor
-from mqa_kernels.latent.compressor import Compression, Target
+from mqa_kernels.latent.compressor import Compression, IndexTarget, Target
+from mqa_kernels.latent.indexer_inputs import QUERY_FLOOR, IndexerInputs
 from mqa_kernels.latent.rotation import HADAMARD_DIM, PAIRS, Rotation, Transform
 from mqa_kernels.latent.vectors import SCALE_FLOOR, Move, Vectors
 
@@ -26,7 +28,7 @@ def move(
         if slots is not None and placing != "always":
             tokens = tokens[slots >= 0]
         vectors = torch.cat([source.nope[tokens].float(), source.rope[tokens].float()], dim=2)
-        vectors = transformed(vectors, tokens, transform)
+        vectors = _transformed(vectors, tokens, transform)
         if slots is not None and placing == "at_slot":
             _store_keys(target, slots[tokens], vectors[:, 0], device)
         else:
@@ -57,13 +59,41 @@ def compress(step: Compression, transform: Transform, target: Target, device: De
         for new, ring, absent in ((kv, step.state.kv, 0), (gates, step.state.gates, -torch.inf))
     )
     pooled = (scores.softmax(dim=1) * values).sum(dim=1, keepdim=True)
-    keys = transformed(pooled, entries[:, 0], transform)[:, 0]
+    keys = _transformed(pooled, entries[:, 0], transform)[:, 0]
     _store_keys(target, step.slots[entries[:, 0]], keys, device)
 
     tokens = (positions >= 0).nonzero()[:, 0]
     kept = tokens[~neighbours(tokens, step.kept)[1]]
     place = states[kept], positions[kept] % length
     step.state.kv[place], step.state.gates[place] = kv[kept], gates[kept]
+
+
+def write_indexer(
+    inputs: IndexerInputs,
+    slots: torch.Tensor,
+    rotation: Rotation,
+    target: IndexTarget,
+    device: Device,
+) -> None:
+    def rotate_first_half(vectors: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        rope, nope = vectors.float().chunk(2, dim=2)
+        return torch.cat([_rounded(_rotated(rope, tokens, rotation), vectors.dtype), nope], dim=2)
+
+    tokens = (slots >= 0).nonzero()[:, 0]
+    keys, weight, bias = inputs.keys[tokens, None], inputs.norm_weight, inputs.norm_bias
+    normed = layer_norm(keys.float(), weight.shape, weight.float(), bias.float(), inputs.eps)
+    keys = rotate_first_half(_rounded(normed, keys.dtype), tokens)
+    _store_keys(target, slots[tokens], keys[:, 0], device)
+
+    tokens = torch.arange(len(slots), device=slots.device) if inputs.every_query else tokens
+    q, fp8 = rotate_first_half(inputs.q[tokens], tokens), FP8_BY_DTYPE[inputs.q_out.dtype]
+    finite = q.isfinite().all(dim=2, keepdim=True)
+    q = q.where(finite, 0.0)
+    scales = q.abs().amax(dim=2, keepdim=True).clamp(min=QUERY_FLOOR) * (1 / fp8.largest)
+    scales = _power_of_two(_ceil_exponent(scales)) if target.pow2 else scales
+    inputs.q_out.view(torch.uint8)[tokens] = fp8.encode(q * scales.reciprocal())
+    scales = scales.where(finite, torch.nan)[..., 0]
+    inputs.weights_out[tokens] = inputs.weights[tokens] * scales * inputs.weights_scale
 
 
 def _store_keys(target: Target, slots: torch.Tensor, keys: torch.Tensor, device: Device) -> None:
@@ -75,14 +105,14 @@ def _store_keys(target: Target, slots: torch.Tensor, keys: torch.Tensor, device:
         indexer.write(cache, keys, slots, device, pow2=pow2, floor=key_floor(cache.layout))
 
 
-def transformed(vectors: torch.Tensor, tokens: torch.Tensor, transform: Transform) -> torch.Tensor:
+def _transformed(vectors: torch.Tensor, tokens: torch.Tensor, transform: Transform) -> torch.Tensor:
     """`vectors` are float32 `[n, heads, head_dim]`, and belong to these `tokens` of the batch."""
     norm, rotation, inverse, hadamard = transform
     if norm is not None:
         vectors = vectors * (vectors.square().mean(dim=2, keepdim=True) + norm.eps).rsqrt()
         vectors = vectors if norm.weight is None else vectors * norm.weight
     if rotation is not None:
-        rope = rotated(vectors[..., -ROPE_DIM:], tokens, rotation, inverse=inverse)
+        rope = _rotated(vectors[..., -ROPE_DIM:], tokens, rotation, inverse=inverse)
         vectors = torch.cat([vectors[..., :-ROPE_DIM], rope], dim=2)
     if hadamard:
         for _ in range(HADAMARD_DIM.bit_length() - 1):
@@ -92,7 +122,7 @@ def transformed(vectors: torch.Tensor, tokens: torch.Tensor, transform: Transfor
     return vectors
 
 
-def rotated(
+def _rotated(
     rope: torch.Tensor, tokens: torch.Tensor, rotation: Rotation, *, inverse: bool = False
 ) -> torch.Tensor:
     positions = (rotation.positions[tokens, None].long() + rotation.offset).clamp(min=0)
@@ -114,7 +144,7 @@ def _store(target: Vectors, places: _Places, vectors: torch.Tensor) -> None:
     parts = vectors[..., :-ROPE_DIM], vectors[..., -ROPE_DIM:]
     for field, values in zip((target.nope, target.rope), parts, strict=True):
         if (fp8 := FP8_BY_DTYPE.get(field.dtype)) is None:
-            field[places] = rounded(values, field.dtype)
+            field[places] = _rounded(values, field.dtype)
             continue
         if target.group:
             groups = values.unflatten(-1, (-1, target.group))
@@ -127,10 +157,10 @@ def _store(target: Vectors, places: _Places, vectors: torch.Tensor) -> None:
         found = torch.cat(exponents, dim=-1)
         scales = found + E8M0_ONE if target.scales.dtype == torch.uint8 else _power_of_two(found)
         unused = target.scales.shape[2] - scales.shape[-1]
-        target.scales[places] = torch.nn.functional.pad(scales, (0, unused)).to(target.scales.dtype)
+        target.scales[places] = pad(scales, (0, unused)).to(target.scales.dtype)
 
 
-def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """float16 saturates."""
     return (values.clamp(-65504, 65504) if dtype == torch.float16 else values).to(dtype)
 

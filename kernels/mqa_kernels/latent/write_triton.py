@@ -8,14 +8,17 @@ import torch
 import triton
 
 from mqa_kernels.device import Device
+from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.formats.latent_layout import ROPE_DIM
 from mqa_kernels.indexer.triton_backend import WriteConfig
 from mqa_kernels.indexer.write import key_floor
-from mqa_kernels.latent.compressor import Compression, Target
+from mqa_kernels.latent.compressor import Compression, IndexTarget, Target
 from mqa_kernels.latent.device_code.compress import pool_kernel, store_entry_kernel
+from mqa_kernels.latent.device_code.indexer_inputs import indexer_inputs_kernel
 from mqa_kernels.latent.device_code.write import move_kernel
-from mqa_kernels.latent.rotation import Transform
+from mqa_kernels.latent.indexer_inputs import QUERY_FLOOR, IndexerInputs
+from mqa_kernels.latent.rotation import Rotation, Transform
 from mqa_kernels.latent.vectors import Move, Vectors
 from mqa_kernels.latent.write_args import (
     VectorArgs,
@@ -122,3 +125,53 @@ def _target_args(target: Target) -> tuple[object, object, IndexLayout | None]:
     cache, pow2 = target
     config = WriteConfig.of(cache, pow2=pow2, floor=key_floor(cache.layout))
     return (cache.values, cache.scales), config, cache.layout
+
+
+class IndexerArgs(NamedTuple):
+    keys: View
+    norm_weight: torch.Tensor
+    norm_bias: torch.Tensor
+    eps: float
+    q: View
+    q_out: View
+    weights: torch.Tensor
+    weights_out: torch.Tensor
+    weights_scale: float
+
+
+@dataclass(frozen=True)
+class IndexerConfig:
+    heads: int
+    query_fp8: SmallFloat
+    every_query: bool
+    query_floor: float = QUERY_FLOOR
+    tile: int = 16
+
+
+def write_indexer(
+    inputs: IndexerInputs,
+    slots: torch.Tensor,
+    rotation: Rotation,
+    target: IndexTarget,
+    device: Device,
+) -> None:
+    tokens, heads, _ = inputs.q.shape
+    config = IndexerConfig(heads, FP8_BY_DTYPE[inputs.q_out.dtype], inputs.every_query)
+    args = IndexerArgs(
+        View.of(inputs.keys),
+        inputs.norm_weight,
+        inputs.norm_bias,
+        float(inputs.eps),
+        View.of(inputs.q),
+        View.of(inputs.q_out),
+        inputs.weights,
+        inputs.weights_out,
+        float(inputs.weights_scale),
+    )
+    programs = triton.cdiv(tokens, config.tile) + triton.cdiv(tokens * heads, config.tile)
+    launch(
+        indexer_inputs_kernel, programs, device, LaunchSettings(),
+        tokens, slots, target.num_slots, *position_args(rotation),
+        *transform_args(Transform(rotation=rotation)), args,
+        *inputs.weights.stride(), *inputs.weights_out.stride(), *_target_args(target), config,
+    )  # fmt: skip

@@ -25,7 +25,7 @@ def transformed(
     if position is not None:
         rope = rotated(rope, position, transform, TRANSFORM)
     if TRANSFORM.hadamard:
-        nope, rope = _halves(_hadamard(joined(nope, rope)))
+        nope, rope = halves(_hadamard(joined(nope, rope)))
     return nope, rope
 
 
@@ -44,7 +44,7 @@ def rotated(
     if TRANSFORM.inverse:
         sin = -sin
     if TRANSFORM.is_neox:
-        a, b = _halves(rope)
+        a, b = halves(rope)
         rope = joined(a * cos - b * sin, b * cos + a * sin)
     else:
         a, b = tl.split(rope.reshape(N, 32, 2))
@@ -85,7 +85,7 @@ def joined(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _halves(vectors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    halves = vectors.reshape(vectors.shape[0], 2, vectors.shape[1] // 2)
-    left, right = tl.split(halves.permute(0, 2, 1))
+def halves(vectors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    stacked = vectors.reshape(vectors.shape[0], 2, vectors.shape[1] // 2)
+    left, right = tl.split(stacked.permute(0, 2, 1))
     return left, right

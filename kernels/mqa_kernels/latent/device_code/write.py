@@ -36,7 +36,7 @@ def move_kernel(
             program, tokens, slots, capacity, positions, position_stride, position_offset,
             transform, TRANSFORM, source, target, MOVE,
         )  # fmt: skip
-    elif second_source is not None:
+    elif SECOND_MOVE is not None:
         _move(
             program - first_programs, tokens, slots, capacity, positions, position_stride,
             position_offset, transform, TRANSFORM, second_source, second_target, SECOND_MOVE,
@@ -76,6 +76,6 @@ def _move(
     else:
         position = tl.load(positions + token * position_stride, exists, other=0) + position_offset
         nope, rope = transformed(nope, rope, position, transform, TRANSFORM, SOURCE.nope_dim)
-    if MOVE.placing == "always":
+    if MOVE.placing != "at_slot":
         tl.debug_barrier()  # In place, one warp may store an element that another also loads.
     store_vectors(target, place, live, nope, rope, TARGET)
