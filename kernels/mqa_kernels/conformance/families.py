@@ -48,7 +48,8 @@ def checked_variants(device: Device) -> list[Variant]:
         _FAMILY_OF[type(read)].write_variant(layout=read.layout, placement=read.placement)
         for read in reads
     )
-    return [*reads, *dict.fromkeys(writes)]
+    others = [variant for sweep in _sweeps(device) for variant in sweep.other_writes]
+    return [*reads, *dict.fromkeys([*writes, *others])]
 
 
 def _sweeps(device: Device) -> list[Sweep]:

@@ -1,6 +1,6 @@
 """The description of a family. Shared code takes one, and never asks which family it has."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,8 @@ class Sweep(NamedTuple):
     """The formats and options that those leave out."""
     large_pool: ReadVariant
     """On AMD GPUs, this one is also checked in a large pool."""
+    other_writes: Sequence[Variant] = ()
+    """Besides the plain writes that fill the caches above."""
 
 
 class Family(NamedTuple):

@@ -20,13 +20,14 @@ class LatentWriteVariant(WriteVariant):
         return [rng.normal(count, self.layout.head_dim).to(self.keys)]
 
     def write(self, cache: Any, slots: torch.Tensor, backend: Backend, *new: torch.Tensor) -> None:
-        write_latent(cache, new[0], slots, kv_descale=self._descale(), backend=backend)
+        write_latent(cache, new[0], slots, kv_descale=self.descale, backend=backend)
 
     def read(self, cache: LatentCache, slots: torch.Tensor) -> list[torch.Tensor]:
-        return [cache.gather(slots) * self._descale()]
+        return [cache.gather(slots) * self.descale]
 
     def rounding_error(self) -> float:
         return torch.finfo(self.layout.token.dtype).eps / 2
 
-    def _descale(self) -> float:
+    @property
+    def descale(self) -> float:
         return 0.5 if self.layout.takes_descale else 1.0
