@@ -154,6 +154,18 @@ def test_the_deepest_cut_after_a_long_step_loses_nothing(target, ratio, head_dim
     batch.check()
 
 
+def test_a_sequence_resumes_in_a_fresh_state_slot_from_four_tokens(target):
+    kv, gates = torch.randn(2, 16, 256).to(target.device)
+    step = small_step(target.device, kv=kv[8:], gates=gates[8:], slots=[-1] * 7 + [0])
+    every = Rotation(torch.arange(16, device=target.device), step["rotation"].frequencies)
+    step["rotation"] = Rotation(every.positions[8:], every.frequencies)
+    step["state_slots"] = every.positions[8:] * 0
+    step["state"].kv.fill_(torch.nan)
+    mqa.compress(**step, backend=target.backend)
+    expected = mqa.reference_compress(kv, gates, ratio=4, rotation=every, norm=RMSNorm())
+    assert_close(step["cache"][0], expected[3])
+
+
 def test_entries_of_128_tokens_have_512_elements_too(target):
     if target.interpreted:
         pytest.skip("slow, and differs from 128 elements only in its grid")
