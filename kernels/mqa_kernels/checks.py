@@ -154,6 +154,10 @@ def check_range(name: str, values: Indices, low: int, high: int) -> None:
 def check_prefix_sums(name: str, offsets: Indices, limit: int) -> None:
     check_range(name, offsets, 0, limit)
     check_range(name, offsets[:1], 0, 0)
+    check_rising(name, offsets)
+
+
+def check_rising(name: str, offsets: Indices) -> None:
     falls = np.flatnonzero(np.diff(offsets) < 0) + 1
     if falls.size:
         at = falls[0]

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from mqa_kernels import Device, aiter
+from mqa_kernels import Device, aiter, operators
 from mqa_kernels.graphs import capturing
+from mqa_kernels.recording import is_recording, record
 from tests.aiter.engines import CASES
 from tests.aiter.support import GPU, INTERPRETER, everywhere, ints
 from tests.support import FN
@@ -28,6 +29,14 @@ INTERPRETED = [
     "atom-fp4_ragged_decode",
     "atom-top_k_prefill",
     "atom-gather",
+    "vllm_mla-decode-fp8",
+    "vllm_mla-context_parallel_verify",
+    "vllm_mla-verify_in_segments",
+    "vllm_mla-flash_mla_dense-bf16",
+    "vllm_mla-flash_mla_v4_decode",
+    "sglang_mla-sparse_as_decode",
+    "sglang_mla-flash_mla_prefill_in_base_2",
+    "atom_mla-v4_decode-fp8",
 ]
 """One for each function, and for each unusual cache."""
 
@@ -57,6 +66,27 @@ def test_a_call_is_right_each_time(device, name):
 def test_a_call_is_right_in_the_interpreter(device, name):
     case = CASES[name]()
     case.check(case.call(case.on(device)))
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "_mla-" in name])
+@pytest.mark.parametrize("device", [INTERPRETER], indirect=True)
+def test_a_latent_call_only_allocates_and_launches(device, monkeypatch, name):
+    """Otherwise a GPU could not replay it, and might wait."""
+    recordings = []
+
+    def recording(function, args, kwargs):
+        if is_recording():
+            return function(*args, **kwargs)
+        args = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
+        tensors = [x for x in args if isinstance(x, torch.Tensor)]
+        return recordings.append(record(lambda: function(*args, **kwargs), tensors))
+
+    case = CASES[name]()
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
+    monkeypatch.setattr(operators, "_call", recording)
+    case.call(case.on(device))
+    [found] = recordings
+    assert found.launches
 
 
 @every_case

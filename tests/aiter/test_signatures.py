@@ -9,6 +9,7 @@ from mqa_kernels import aiter
 FP4 = "q_fp4 q_scale kv_cache kv_scale block_tables weights"
 KV = "key value key_cache value_cache"
 RAGGED = "Q KV kv_scales weights cu_starts cu_ends clean_logits=True"
+PACKED = "q kv_buffer o qo_indptr kv_indptr kv_indices kv_last_page_lens max_seqlen_q"
 SIGNATURES = {
     "deepgemm_fp8_paged_mqa_logits": """q_fp8 kv_cache weights out_logits context_lens kv_indices
         max_model_len Preshuffle=False KVBlockSize=1 ChunkK=256 TotalCuCount=None WavePerEU=2
@@ -49,6 +50,34 @@ SIGNATURES = {
         compute_type=torch.bfloat16 query_scale=None key_scale=None value_scale=None exp_sums=None
         max_logits=None temporary_output=None alibi_slopes=None sinks=None sliding_window=0
         ps=True""",
+    "mla_decode_fwd": f"""{PACKED} page_size=1 nhead_kv=1 sm_scale=None logit_cap=0.0
+        num_kv_splits=None num_kv_splits_indptr=None work_meta_data=None work_indptr=None
+        work_info_set=None reduce_indptr=None reduce_final_map=None reduce_partial_map=None
+        q_scale=None kv_scale=None intra_batch_mode=False return_logits=False return_lse=False
+        g_kv_indptr=None cp_world_size=1 cp_rank=0 causal=True""",
+    "mla_prefill_fwd": f"{PACKED} sm_scale=None logit_cap=0.0 num_kv_splits=None",
+    "get_mla_metadata_info_v1": """batch_size max_seqlen_qo num_head_qo q_dtype kv_dtype is_sparse
+        fast_mode=True num_kv_splits=32 intra_batch_mode=False max_split_per_batch=-1""",
+    "get_mla_metadata_v1": """seqlens_qo_indptr seqlens_kv_indptr kv_last_page_lens
+        num_heads_per_head_k num_heads_k is_causal work_metadata_ptrs work_info_set work_indptr
+        reduce_indptr reduce_final_map reduce_partial_map page_size=1 kv_granularity=16
+        max_seqlen_qo=-1 uni_seqlen_qo=-1 fast_mode=True topk=-1
+        max_split_per_batch=-1 intra_batch_mode=False is_cp_round_robin=False mla_version=0
+        dtype_q_nope=None dtype_q_rope=None dtype_kv_nope=None dtype_kv_rope=None dtype_q=None
+        dtype_kv=None""",
+    "get_meta_param": """num_kv_splits bs total_kv nhead max_seqlen_q dtype tg_factor=1
+        ignore_total_kv=0""",
+    "unified_attention_sparse_mla": """q kv out cu_seqlens_q max_seqlen_q seqused_k max_seqlen_k
+        softmax_scale topk_indices block_table kv_lora_rank""",
+    "pa_decode_sparse": """q unified_kv kv_indices kv_indptr attn_sink softmax_scale kv_scales=None
+        block_h=None kv_splits=None has_invalid=True skip_reduce=False USE_EXP2=None *
+        extra_cache=None extra_indices=None extra_indptr=None""",
+    "pa_prefill_sparse": """q unified_kv kv_indices_prefix kv_indptr_prefix kv kv_indices_extend
+        kv_indptr_extend attn_sink softmax_scale has_invalid=None * out=None""",
+    "sparse_mla_fwd": """q kv_buffer kv_indptr kv_indices softmax_scale * kv_scale=None
+        kv_lora_rank=512 qk_rope_head_dim=64 kv_splits=None has_invalid=False dot_precision='bf16'
+        q_scale=None out=None return_lse=False attn_sink=None extra_kv=None extra_indptr=None
+        extra_indices=None inv_rope_positions=None inv_rope_cos_sin_cache=None out_mxfp8=None""",
     "indexer_k_quant_and_cache": """k kv_cache slot_mapping quant_block_size scale_fmt
         preshuffle=False""",
     "cp_gather_indexer_k_quant_cache": """kv_cache dst_k dst_scale block_table cu_seq_lens

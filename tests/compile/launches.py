@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 from mqa_kernels import Device
+from mqa_kernels.aiter import packed_batch
 from mqa_kernels.attention import triton_backend as attention
 from mqa_kernels.attention.settings import TileSettings
 from mqa_kernels.indexer import triton_backend as indexer
@@ -17,6 +18,7 @@ from mqa_kernels.staging import copies
 from tests.compile.calls import Call, Planning
 from tests.compile.chips import Chip
 from tests.compile.latent_writes import WriterCall
+from tests.compile.packed import PackedLengths
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Launch:
         order = self.call.order if isinstance(settings, TileSettings) else None
         if self.reads_cache:
             return self.name, order, settings
-        form = self.call if isinstance(self.call, Planning | WriterCall) else None
+        form = self.call if isinstance(self.call, Planning | WriterCall | PackedLengths) else None
         return self.kernel.fn.__module__, self.name, settings, form
 
     @property
@@ -110,6 +112,7 @@ def launches_of(chip: Chip, call: Call) -> list[Launch]:
         mock.patch.object(attention, "launch", record),
         mock.patch.object(indexer, "launch", record),
         mock.patch.object(planning, "launch", record),
+        mock.patch.object(packed_batch, "launch", record),
         mock.patch.object(copies, "launch", record),
         mock.patch.object(write_triton, "launch", record),
     ):

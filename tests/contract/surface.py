@@ -19,7 +19,15 @@ from mqa_server.cli import app
 from mqa_server.telemetry.metrics import Metrics
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-PACKAGES = ["mqa_kernels", "mqa_kernels.aiter", "mqa_kernels.deep_gemm", "mqa_client", "mqa_server"]
+PACKAGES = [
+    "mqa_kernels",
+    "mqa_kernels.aiter",
+    "mqa_kernels.aiter.triton_mla",
+    "mqa_kernels.deep_gemm",
+    "mqa_kernels.flash_mla",
+    "mqa_client",
+    "mqa_server",
+]
 # Plans are opaque: callers get them from functions, and read only these.
 PLAN_FIELDS = {"backend", "schedule", "split_kv"}
 PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__len__", "__getitem__"}

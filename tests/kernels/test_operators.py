@@ -12,7 +12,7 @@ from mqa_kernels import IndexLayout, KVLayout, aiter, deep_gemm, operators
 from tests.aiter.engines import CASES, index, vllm
 from tests.aiter.support import GPU, ints, same_bytes
 from tests.latent.writes import WriterStep
-from tests.support import FN, Golden, assert_logits
+from tests.support import FN, FORMATS, Golden, assert_logits
 
 
 @pytest.fixture(autouse=True)
@@ -177,7 +177,7 @@ def test_the_default_backend_gives_the_same_and_copies_no_cache(device, monkeypa
 
 
 def has_fp8(args):
-    return any(isinstance(x, torch.Tensor) and x.dtype == FN for x in args)
+    return any(isinstance(x, torch.Tensor) and x.dtype in FORMATS for x in args)
 
 
 class Calls(TorchDispatchMode):

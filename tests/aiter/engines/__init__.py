@@ -3,7 +3,7 @@
 Such a function returns a `Case` of fixed shapes, with new random contents every time.
 """
 
-from tests.aiter.engines import atom, latent_writes, sglang, vllm
+from tests.aiter.engines import atom, atom_mla, latent_writes, sglang, sglang_mla, vllm, vllm_mla
 from tests.aiter.engines.case import CASES
 
-__all__ = ["CASES", "atom", "latent_writes", "sglang", "vllm"]
+__all__ = ["CASES", "atom", "atom_mla", "latent_writes", "sglang", "sglang_mla", "vllm", "vllm_mla"]

@@ -1,0 +1,1 @@
+"""The Triton kernels that translate AITER's arguments."""
