@@ -58,7 +58,7 @@ stubs: $(VENV)/.with-lint
 
 benchmark: $(VENV)/.with-benchmark
 	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/peers.txt
-	for family in logits select attention engine transport blocks; do \
+	for family in logits select attention latent engine transport blocks; do \
 		PATH=$(abspath $(BIN)):$$PATH python -m benchmarks.$$family || exit; \
 	done
 

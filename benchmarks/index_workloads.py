@@ -51,29 +51,29 @@ WORKLOADS = {
 class Batch:
     """A workload's random data on the GPU, and each contender's call on it."""
 
-    def __init__(self, workload: Workload, layout: IndexLayout) -> None:
+    def __init__(self, workload: Workload, layout: IndexLayout, device: str = "cuda") -> None:
         torch.manual_seed(0)
-        self.workload = workload
+        self.workload, self.device = workload, device
         owners = workload.lens[-1:] if workload.one_sequence else workload.lens
         tables, num_blocks = shuffled_tables(owners, layout.block_size)
         self.tables = tables.expand(len(workload.lens), -1).contiguous()
         self.rows = Rows.decode(self.tables, workload.lens, len(workload.lens) * workload.next_n)
-        self.blocks = torch.empty(num_blocks, layout.block_bytes, dtype=torch.uint8, device="cuda")
+        self.blocks = torch.empty(num_blocks, layout.block_bytes, dtype=torch.uint8, device=device)
         self.cache = IndexCache.from_blocks(layout, self.blocks)
-        keys = torch.randn(self.cache.num_slots, layout.head_dim, device="cuda")
+        keys = torch.randn(self.cache.num_slots, layout.head_dim, device=device)
         write_index_keys(
             self.cache, keys, torch.arange(len(keys)), key_scales="pow2" if layout.fp4 else "exact"
         )
         if workload.ragged:
-            codes, scales = self.cache.gather(torch.arange(len(keys), device="cuda"))
+            codes, scales = self.cache.gather(torch.arange(len(keys), device=device))
             self.contiguous = (codes.view(layout.element.dtype), scales.flatten())
             self.cache = IndexCache.contiguous(*self.contiguous)
             self.rows = Rows.contiguous(self.rows.starts, self.rows.ends, len(keys))
-        q = torch.randn(len(self.rows), HEADS, layout.head_dim, device="cuda")
+        q = torch.randn(len(self.rows), HEADS, layout.head_dim, device=device)
         self.q, self.q_scales = (
             quantize_queries(q, layout) if layout.fp4 else (q.to(layout.element.dtype), None)
         )
-        self.weights = torch.randn(len(self.rows), HEADS, device="cuda")
+        self.weights = torch.randn(len(self.rows), HEADS, device=device)
         self.sample = sample_rows(len(self.rows))
 
     def expected(self) -> torch.Tensor:
@@ -106,15 +106,18 @@ class Batch:
         import deep_gemm
 
         if self.workload.ragged:
-            bounds = [torch.from_numpy(x).int().cuda() for x in (self.rows.starts, self.rows.ends)]
+            bounds = [
+                torch.from_numpy(x).int().to(self.device)
+                for x in (self.rows.starts, self.rows.ends)
+            ]
             return lambda: deep_gemm.fp8_mqa_logits(
                 self.q, self.contiguous, self.weights, *bounds, clean_logits=False
             )
         next_n, width = self.workload.next_n, self.rows.longest
-        ends = torch.from_numpy(self.rows.ends).view(-1, next_n).int().cuda()
+        ends = torch.from_numpy(self.rows.ends).view(-1, next_n).int().to(self.device)
         schedule = deep_gemm.get_paged_mqa_logits_metadata(ends, 64, deep_gemm.get_num_sms())
         q, cache = self.q.unflatten(0, (-1, next_n)), self.blocks.view(-1, 64, 1, 132)
-        arguments = (q, cache, self.weights, ends, self.tables.cuda(), schedule, width)
+        arguments = (q, cache, self.weights, ends, self.tables.to(self.device), schedule, width)
         return lambda: deep_gemm.fp8_paged_mqa_logits(*arguments)
 
     def peers_select(self) -> Run:
