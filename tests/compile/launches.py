@@ -14,6 +14,7 @@ from mqa_kernels.indexer.settings import LogitsSettings
 from mqa_kernels.latent import write_triton
 from mqa_kernels.launch import LaunchSettings
 from mqa_kernels.planning import triton_backend as planning
+from mqa_kernels.softmax import merging
 from mqa_kernels.staging import copies
 from tests.compile.calls import Call, Planning
 from tests.compile.chips import Chip
@@ -112,6 +113,7 @@ def launches_of(chip: Chip, call: Call) -> list[Launch]:
         mock.patch.object(attention, "launch", record),
         mock.patch.object(indexer, "launch", record),
         mock.patch.object(planning, "launch", record),
+        mock.patch.object(merging, "launch", record),
         mock.patch.object(packed_batch, "launch", record),
         mock.patch.object(copies, "launch", record),
         mock.patch.object(write_triton, "launch", record),
