@@ -13,6 +13,7 @@ from tests.support import ROOT
         "README.md",
         "docs/client.md",
         "docs/kernels.md",
+        "docs/latent-service.md",
         "docs/latent-writes.md",
         "docs/warmup.md",
         "docs/transport.md",

@@ -3,6 +3,7 @@
 from mqa_client.access import Tls
 from mqa_client.blocks import Blocks
 from mqa_client.calls.indexer import IndexerArguments
+from mqa_client.calls.v4 import Compressor, Indexer
 from mqa_client.client import AsyncClient, Client
 from mqa_client.errors import (
     AlreadyExists,
@@ -24,6 +25,7 @@ from mqa_client.families.attention import (
     KVCache,
     KVStep,
 )
+from mqa_client.families.compressor import AsyncCompressorCache, CompressorCache
 from mqa_client.families.indexer import (
     AsyncIndexCache,
     AsyncIndexStep,
@@ -41,6 +43,7 @@ from mqa_client.results import (
     AttentionKernel,
     CacheInfo,
     CallShape,
+    CompressorCacheSpec,
     Exclusion,
     IndexCacheSpec,
     IndexFormat,
@@ -60,6 +63,7 @@ from mqa_client.splitting import ContextSplit
 __all__ = [
     "AlreadyExists",
     "AsyncClient",
+    "AsyncCompressorCache",
     "AsyncIndexCache",
     "AsyncIndexStep",
     "AsyncInlineIndexCache",
@@ -74,6 +78,9 @@ __all__ = [
     "CacheInfo",
     "CallShape",
     "Client",
+    "Compressor",
+    "CompressorCache",
+    "CompressorCacheSpec",
     "ContextSplit",
     "DeadlineExceeded",
     "Exclusion",
@@ -81,6 +88,7 @@ __all__ = [
     "IndexCacheSpec",
     "IndexFormat",
     "IndexStep",
+    "Indexer",
     "IndexerArguments",
     "InlineIndexCache",
     "InlineKVCache",

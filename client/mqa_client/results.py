@@ -70,7 +70,7 @@ class LatentResult(KernelResult):
 
 @dataclass(frozen=True, kw_only=True)
 class SelectAttendResult(LatentResult):
-    """The back end, the schedule and the split are the attention's."""
+    """Of `select_attend` and `v4_attend`. What it says ran is the attention."""
 
     indices: Array | None = None
     """As in `SelectResult`, on request."""
@@ -167,6 +167,17 @@ class LatentCacheSpec(CacheSpec):
         """Of the values, or of most of them."""
         fp8 = "fp8_e4m3fnuz" if self.format.endswith("fnuz") else "fp8_e4m3fn"
         return fp8 if self.format.startswith("fp8") else "bfloat16"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressorCacheSpec(CacheSpec):
+    """A block is one sequence's state."""
+
+    layout, block_size, dtype = "plain", 1, "float32"
+
+    ratio: int
+    head_dim: int
+    speculative_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,7 +80,7 @@ class Engine:
             if graph.replays >= CHECKED_REPLAYS:
                 self._metrics.graph_replays.inc()
                 return job.reply(self._replay(graph, job, layer, payloads, caller))
-            # An append then runs twice, which does no harm.
+            # An append then runs twice. A job that this would harm has no graph.
             payloads.update({name: bytes(payload) for name, payload in payloads.items()})
             replayed = job.reply(self._replay(graph, job, layer, payloads, caller))
             launched = job.reply(launch(lambda: None))

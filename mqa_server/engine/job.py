@@ -64,6 +64,9 @@ class Inputs(NamedTuple):
     def own(self) -> Operands:
         return self.caches[OWN]
 
+    def adding(self, tensors: Mapping[str, torch.Tensor]) -> "Inputs":
+        return self._replace(tensors={**self.tensors, **tensors})
+
 
 Run: TypeAlias = Callable[[Inputs], dict[str, torch.Tensor] | None]
 

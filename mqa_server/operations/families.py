@@ -1,9 +1,10 @@
 """The families that the server offers."""
 
-from mqa_server.operations import attention, indexer, latent
+from mqa_server.operations import attention, compressor, indexer, latent
 
 FAMILIES = {
-    family.spec.kind: family for family in (indexer.FAMILY, attention.FAMILY, latent.FAMILY)
+    family.spec.kind: family
+    for family in (indexer.FAMILY, attention.FAMILY, latent.FAMILY, compressor.FAMILY)
 }
 
 KERNELS = {

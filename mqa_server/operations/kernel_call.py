@@ -126,13 +126,15 @@ class KernelCall:
         following = Following(plan, use.slots, limits, self._tuned, self._tuned(self.rows))
         return replace(job, uses={OWN: use._replace(following=following)})
 
+    def _write_job(self, tokens: int) -> Job:
+        prepare = self._family.prepare_write
+        return prepare(self._call, self.spec, self.placement, tokens, self._server)
+
     def _after_append(self, job: Job) -> Job:
         """The write chooses its own back end, so that appending never changes the kernel's."""
         step, size = self._call.step, self.cache.layout.block_size
         slots = slots_of(step, self.cache.num_slots, self._server.device)
-        write = self._family.prepare_write(
-            self._call, self.spec, self.placement, len(slots), self._server
-        )
+        write = self._write_job(len(slots))
 
         def run(inputs: Inputs) -> dict[str, torch.Tensor] | None:
             write.run(inputs)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,53 +14,45 @@ from mqa_server.errors import calling_them
 from mqa_server.operations.call import Call, Execution, Operation, Resources, required
 
 
-class Part(NamedTuple):
-    """The work of a call on one of its further caches."""
+def part_job(
+    call: Call, server: Resources, cache: str, operation: Operation, names: Mapping[str, str]
+) -> Job:
+    """An operation on one of the call's further caches, checked and planned as a call of its own.
 
-    cache: str
-    job: Job
-    names: Mapping[str, str]
-    """The request's name for each tensor of the job."""
+    `names` has the request's name for each of its tensors. It appends if it has `keys`.
+    """
+    tensors = {own: call.tensors[name] for own, name in names.items() if name in call.tensors}
+    alone = Call(
+        operation,
+        required(cache, call.other_caches.get(cache)),
+        call.step,
+        execution=Execution(backend=call.execution.backend),
+        tensors=tensors,
+        appends="keys" in tensors,
+        planning=call.planning,
+    )
+    with calling_them({**names, "cache": cache}):
+        job = operation.prepare(alone, server)
 
-    @classmethod
-    def prepare(
-        cls,
-        call: Call,
-        server: Resources,
-        cache: str,
-        operation: Operation,
-        names: Mapping[str, str],
-    ) -> "Part":
-        """Checks and plans it as a call of its own, which appends if it has `keys`."""
-        tensors = {own: call.tensors[name] for own, name in names.items() if name in call.tensors}
-        alone = Call(
-            operation,
-            required(cache, call.other_caches.get(cache)),
-            call.step,
-            execution=Execution(backend=call.execution.backend),
-            tensors=tensors,
-            appends="keys" in tensors,
-            planning=call.planning,
-        )
-        with calling_them({**names, "cache": cache}):
-            return cls(cache, operation.prepare(alone, server), names)
+    def run(inputs: Inputs) -> dict[str, torch.Tensor] | None:
+        tensors = {name: inputs.tensors[names[name]] for name in job.tensors}
+        return job.run(Inputs({OWN: inputs.caches[cache]}, tensors, inputs.pause))
 
-    def run(self, inputs: Inputs) -> dict[str, torch.Tensor]:
-        tensors = {name: inputs.tensors[self.names[name]] for name in self.job.tensors}
-        return self.job.run(Inputs({OWN: inputs.caches[self.cache]}, tensors, inputs.pause)) or {}
+    return replace(job, run=run, uses={cache: job.uses[OWN]})
 
 
-def joined(call: Call, server: Resources, own: Job, parts: Sequence[Part], run: Run) -> Job:
-    """`own` is the job on the call's own cache. `run` runs it and the parts."""
+def joined(call: Call, server: Resources, jobs: Sequence[Job], run: Run) -> Job:
+    """`run` runs the jobs. The first is on the call's own cache, and has all tensors and checks."""
     if not isinstance(call.cache, Handle):
-        raise InvalidArgument("cache is not resident; it must be, in a call with further caches")
-    uses = {**own.uses, **{part.cache: part.job.uses[OWN] for part in parts}}
-    layer_starts, jobs = _layer_starts(call, server, [*uses][1:]), [own, *(x.job for x in parts)]
+        raise InvalidArgument("cache is not resident; it must be, for this call")
+    own, uses = jobs[0], {name: use for job in jobs for name, use in job.uses.items()}
+    others = [*uses][1:]
+    layer_starts = _layer_starts(call, server, others)
     return replace(
         own,
-        description=", after ".join(job.description for job in jobs),
+        description=", and ".join(job.description for job in jobs),
         run=run,
-        tensors={**own.tensors, LAYER_STARTS: TensorType(torch.int32, (len(parts), 4))},
+        tensors={**own.tensors, LAYER_STARTS: TensorType(torch.int32, (len(others), 4))},
         layer_data=lambda call: {**own.layer_data(call), LAYER_STARTS: layer_starts(call)},
         checked=own.checked | {LAYER_STARTS},
         self_checks=tuple(check for job in jobs for check in job.self_checks),

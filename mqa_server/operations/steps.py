@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mqa_server.config.tuning import TuningTable
 
 MAX_TABLE_ENTRIES = 2**26
+_NOT_OF_ROWS = ("entry_tables", "state_ids")
 
 
 def job_for(job: Job, step: Step) -> Job | None:
@@ -100,6 +101,7 @@ def _rows(
         check_int(f"the size of {name}", array.size, 0, MAX_TABLE_ENTRIES)
         entries = (array.shape[0] if array.ndim else 0) - (name == "cu_seqlens_q")
         check_limit(f"the length of {name}", entries, "max_rows", limits.max_rows)
+    batch = {name: x for name, x in batch.items() if name not in _NOT_OF_ROWS}
     names = set(batch)
     if contiguous_keys is not None:
         if names != {"row_starts", "row_ends"}:

@@ -45,7 +45,7 @@ def warmup_calls(handle: Handle, spec: Spec, shapes: Sequence[CallShape]) -> Ite
     family, empty_row = FAMILIES[spec.kind], np.zeros((1, 1), np.int32)
     step = Step({"block_tables": empty_row, "context_lens": empty_row[0]}, np.array([-1]))
     writes = ((shape.tokens_dtype, shape.backend) for shape in shapes or [CallShape(heads=1)])
-    for dtype, backend in dict.fromkeys(writes):
+    for dtype, backend in dict.fromkeys(writes if spec.token_shapes else ()):
         sizes = spec.token_shapes.items()
         token = {name: TensorType(dtype_named(dtype), (1, *size)) for name, size in sizes}
         yield Call(Write(), handle, step, 0, Execution(backend=backend), _zeros(token))

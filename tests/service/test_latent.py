@@ -187,11 +187,13 @@ def test_a_declared_cache_is_warm_for_dense_and_listed_keys(serve, server, tmp_p
         'version = 1\n[[latent_caches]]\nname = "v32"\nlayers = 1\nnum_blocks = 6\n'
         'block_size = 16\nformat = "fp8_656"\n'
         'warm = [{heads = 4, sinks = true, q_dtype = "float32", tokens_dtype = "float32"}]\n'
+        '[[compressor_caches]]\nname = "state"\nlayers = 1\nnum_blocks = 2\nratio = 128\n'
     )
     device = server.device.torch_device.type
     with serve(device, config_file=path) as own, Client(own.address) as client:
         cache, checks = client.latent_cache("v32"), metric(own, "mqa_backend_checks_total")
         assert cache.info.spec == LatentCacheSpec(format="fp8_656", block_size=16)
+        assert client.compressor_cache("state").info.block_bytes == 512 << 10
         assert not stored(cache, 0).data.any()
         for indices in (None, [[3], [4]]):
             cache.attend(**attend_call(0), **batch_of(9, 9), sinks=normal(HEADS), indices=indices)

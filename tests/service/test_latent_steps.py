@@ -8,7 +8,7 @@ import torch
 
 from mqa_client import AsyncClient, Client, InvalidArgument, StaleHandle
 from mqa_server.engine.selections import Selections, StepId
-from tests.service.emulated_graphs import server_with_graphs
+from mqa_server.operations.latent import indices as listed
 from tests.service.latent import (
     HEADS,
     all_bytes,
@@ -24,20 +24,9 @@ from tests.service.latent import (
 from tests.service.support import metric
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        "cpu",
-        pytest.param("emulated graphs", marks=pytest.mark.interpreter),
-        pytest.param("cuda", marks=pytest.mark.gpu),
-    ],
-)
-def server(request, serve, tmp_path_factory):
-    lanes = {"lane_dir": tmp_path_factory.mktemp("l"), "lane_port": 0}
-    is_emulated = request.param == "emulated graphs"
-    with server_with_graphs(serve, **lanes) if is_emulated else serve(request.param, **lanes) as x:
-        yield x
-        assert metric(x, "mqa_graph_check_failures_total") == 0
+@pytest.fixture(scope="module")
+def server(graph_server):
+    return graph_server
 
 
 @pytest.fixture
@@ -181,6 +170,23 @@ def test_a_bound_call_s_indices_are_checked_against_its_own_step(caches, linked,
         step.attend(**attend_call(0, indices=indices))
     assert messages["LatentAttend"] == 1
     assert all_bytes(latent) == before
+
+
+def test_indices_that_change_after_a_check_do_not_reach_the_kernel(server, caches, monkeypatch):
+    batch, check, call = batch_of(40, 20), listed._check_indices, attend_call(0, indices=[[9], [7]])
+    with Client(server.address, lane=True) as client:
+        step = client.latent_cache("latent").step(**batch)
+        for _ in range(3):
+            step.attend(**call)
+        ((bound,),) = step._bound.values()
+        shared = dict(bound._inputs)["indices"]
+        monkeypatch.setattr(listed, "_check_indices", lambda *a: (check(*a), shared.fill(40)))
+        if has_graphs(server):
+            assert_right(step.attend(**call), caches[0], batch, **call)
+        else:  # A plain launch takes another copy, and checks that too.
+            with pytest.raises(InvalidArgument, match=r"indices\[0, 0\] is 40"):
+                step.attend(**call)
+        assert (shared == 40).all()
 
 
 def test_dense_layers_have_their_own_scales(client, messages):

@@ -43,8 +43,8 @@ def call_kernel(
     for name, (cache, its_layer) in others.items():
         if cache is not None:
             getattr(request, name).CopyFrom(_other_layer(name, cache, its_layer))
-    if "block_tables" in batch:
-        batch["block_tables"] = padded_tables(batch["block_tables"])
+    for name in batch.keys() & {"block_tables", "entry_tables"}:
+        batch[name] = padded_tables(batch[name])
     for name, value in batch.items():
         fill_tensor(getattr(request.batch, name), as_array(name, value))
     if slots is not None:

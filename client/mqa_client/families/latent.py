@@ -4,15 +4,16 @@ import os
 import secrets
 from collections.abc import Iterable
 
-from mqa_client.calling import Call, Connected, awaitable, blocking
-from mqa_client.calls import latent, server
+from mqa_client.calling import Call, Connected, awaitable, blocking, typed_errors
+from mqa_client.calls import latent, server, v4
 from mqa_client.calls.blocks import AsyncCache, Cache
 from mqa_client.handles import Family, Resident, Step, returning, step_method
+from mqa_client.messages import padded_tables
 from mqa_client.overlap import BlockingStep
 from mqa_client.results import CacheInfo, CallShape, LatentCacheSpec, LatentFormat
 from mqa_client.steps import awaitable_in_step, blocking_in_step
 from mqa_client.transport.forks import LOCK
-from mqa_client.wire.tensors import TensorLike
+from mqa_client.wire.tensors import TensorLike, as_array, fill_tensor
 
 FAMILY = Family("latent", LatentCacheSpec, dtype_field="dtype", converts_layouts=False)
 
@@ -57,6 +58,8 @@ class _LatentStep(Step):
         row_starts: TensorLike | None = None,
         row_ends: TensorLike | None = None,
         slots: TensorLike | None = None,
+        entry_tables: TensorLike | None = None,
+        state_ids: TensorLike | None = None,
     ) -> None:
         super().__init__(
             cache,
@@ -70,6 +73,13 @@ class _LatentStep(Step):
         )
         step = self._connection.step
         assert step is not None
+        with typed_errors():
+            for name, value in (
+                ("entry_tables", padded_tables(entry_tables)),
+                ("state_ids", state_ids),
+            ):
+                if value is not None:
+                    fill_tensor(getattr(step.batch, name), as_array(name, value))
         step.id = secrets.randbits(63) + 1
         # Going on from a step that has ended lets the server free that one's selection.
         with LOCK:
@@ -86,6 +96,7 @@ class _LatentStep(Step):
 class LatentStep(_LatentStep, BlockingStep):
     attend = blocking_in_step(latent.attend)
     select_attend = blocking_in_step(latent.select_attend)
+    v4_attend = blocking_in_step(v4.v4_attend)
 
 
 class LatentCache(Cache):
@@ -94,6 +105,7 @@ class LatentCache(Cache):
     write = blocking(latent.write)
     attend = blocking(latent.attend)
     select_attend = blocking(latent.select_attend)
+    v4_attend = blocking(v4.v4_attend)
 
 
 class Methods:
@@ -104,6 +116,7 @@ class Methods:
 class AsyncLatentStep(_LatentStep):
     attend = awaitable_in_step(latent.attend)
     select_attend = awaitable_in_step(latent.select_attend)
+    v4_attend = awaitable_in_step(v4.v4_attend)
 
 
 class AsyncLatentCache(AsyncCache):
@@ -112,6 +125,7 @@ class AsyncLatentCache(AsyncCache):
     write = awaitable(latent.write)
     attend = awaitable(latent.attend)
     select_attend = awaitable(latent.select_attend)
+    v4_attend = awaitable(v4.v4_attend)
 
 
 class AsyncMethods:

@@ -274,15 +274,27 @@ class LatentCacheSpec(_message.Message):
     block_size: int
     def __init__(self, format: _Optional[_Union[LatentFormat, str]] = ..., block_size: _Optional[int] = ...) -> None: ...
 
+class CompressorCacheSpec(_message.Message):
+    __slots__ = ("ratio", "head_dim", "speculative_tokens")
+    RATIO_FIELD_NUMBER: _ClassVar[int]
+    HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    SPECULATIVE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ratio: int
+    head_dim: int
+    speculative_tokens: int
+    def __init__(self, ratio: _Optional[int] = ..., head_dim: _Optional[int] = ..., speculative_tokens: _Optional[int] = ...) -> None: ...
+
 class CacheSpec(_message.Message):
-    __slots__ = ("index", "kv", "latent")
+    __slots__ = ("index", "kv", "latent", "compressor")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     KV_FIELD_NUMBER: _ClassVar[int]
     LATENT_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSOR_FIELD_NUMBER: _ClassVar[int]
     index: IndexCacheSpec
     kv: KvCacheSpec
     latent: LatentCacheSpec
-    def __init__(self, index: _Optional[_Union[IndexCacheSpec, _Mapping]] = ..., kv: _Optional[_Union[KvCacheSpec, _Mapping]] = ..., latent: _Optional[_Union[LatentCacheSpec, _Mapping]] = ...) -> None: ...
+    compressor: CompressorCacheSpec
+    def __init__(self, index: _Optional[_Union[IndexCacheSpec, _Mapping]] = ..., kv: _Optional[_Union[KvCacheSpec, _Mapping]] = ..., latent: _Optional[_Union[LatentCacheSpec, _Mapping]] = ..., compressor: _Optional[_Union[CompressorCacheSpec, _Mapping]] = ...) -> None: ...
 
 class CacheHandle(_message.Message):
     __slots__ = ("name", "epoch")
@@ -543,20 +555,24 @@ class CopyBlocksResponse(_message.Message):
     def __init__(self, timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("block_tables", "context_lens", "cu_seqlens_q", "row_sequences", "row_starts", "row_ends")
+    __slots__ = ("block_tables", "context_lens", "cu_seqlens_q", "row_sequences", "row_starts", "row_ends", "entry_tables", "state_ids")
     BLOCK_TABLES_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_LENS_FIELD_NUMBER: _ClassVar[int]
     CU_SEQLENS_Q_FIELD_NUMBER: _ClassVar[int]
     ROW_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     ROW_STARTS_FIELD_NUMBER: _ClassVar[int]
     ROW_ENDS_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_TABLES_FIELD_NUMBER: _ClassVar[int]
+    STATE_IDS_FIELD_NUMBER: _ClassVar[int]
     block_tables: Tensor
     context_lens: Tensor
     cu_seqlens_q: Tensor
     row_sequences: Tensor
     row_starts: Tensor
     row_ends: Tensor
-    def __init__(self, block_tables: _Optional[_Union[Tensor, _Mapping]] = ..., context_lens: _Optional[_Union[Tensor, _Mapping]] = ..., cu_seqlens_q: _Optional[_Union[Tensor, _Mapping]] = ..., row_sequences: _Optional[_Union[Tensor, _Mapping]] = ..., row_starts: _Optional[_Union[Tensor, _Mapping]] = ..., row_ends: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    entry_tables: Tensor
+    state_ids: Tensor
+    def __init__(self, block_tables: _Optional[_Union[Tensor, _Mapping]] = ..., context_lens: _Optional[_Union[Tensor, _Mapping]] = ..., cu_seqlens_q: _Optional[_Union[Tensor, _Mapping]] = ..., row_sequences: _Optional[_Union[Tensor, _Mapping]] = ..., row_starts: _Optional[_Union[Tensor, _Mapping]] = ..., row_ends: _Optional[_Union[Tensor, _Mapping]] = ..., entry_tables: _Optional[_Union[Tensor, _Mapping]] = ..., state_ids: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class Execution(_message.Message):
     __slots__ = ("split_kv", "schedule", "backend")
@@ -822,6 +838,94 @@ class SelectAttendResponse(_message.Message):
     attachment: bytes
     def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., indices: _Optional[_Union[Tensor, _Mapping]] = ..., nan_count: _Optional[int] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
+class V4Tokens(_message.Message):
+    __slots__ = ("keys", "slots", "entry_kv", "entry_gates", "index_kv", "index_gates")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_KV_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_GATES_FIELD_NUMBER: _ClassVar[int]
+    INDEX_KV_FIELD_NUMBER: _ClassVar[int]
+    INDEX_GATES_FIELD_NUMBER: _ClassVar[int]
+    keys: Tensor
+    slots: Tensor
+    entry_kv: Tensor
+    entry_gates: Tensor
+    index_kv: Tensor
+    index_gates: Tensor
+    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ..., entry_kv: _Optional[_Union[Tensor, _Mapping]] = ..., entry_gates: _Optional[_Union[Tensor, _Mapping]] = ..., index_kv: _Optional[_Union[Tensor, _Mapping]] = ..., index_gates: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class V4AttendRequest(_message.Message):
+    __slots__ = ("cache", "q", "batch", "execution", "append", "norm_weight", "frequencies", "sinks", "softmax_scale", "window", "return_lse", "fence", "entries", "entry_state", "entry_norm_weight", "indices", "index", "index_state", "index_norm_weight", "index_q", "weights", "k", "hadamard", "return_indices", "attachment")
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    Q_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
+    NORM_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCIES_FIELD_NUMBER: _ClassVar[int]
+    SINKS_FIELD_NUMBER: _ClassVar[int]
+    SOFTMAX_SCALE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    RETURN_LSE_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_STATE_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_NORM_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    INDEX_STATE_FIELD_NUMBER: _ClassVar[int]
+    INDEX_NORM_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    INDEX_Q_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    K_FIELD_NUMBER: _ClassVar[int]
+    HADAMARD_FIELD_NUMBER: _ClassVar[int]
+    RETURN_INDICES_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheSource
+    q: Tensor
+    batch: Batch
+    execution: Execution
+    append: V4Tokens
+    norm_weight: Tensor
+    frequencies: Tensor
+    sinks: Tensor
+    softmax_scale: float
+    window: int
+    return_lse: bool
+    fence: Fence
+    entries: CacheLayer
+    entry_state: CacheLayer
+    entry_norm_weight: Tensor
+    indices: Tensor
+    index: CacheLayer
+    index_state: CacheLayer
+    index_norm_weight: Tensor
+    index_q: Tensor
+    weights: Tensor
+    k: int
+    hadamard: bool
+    return_indices: bool
+    attachment: bytes
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[V4Tokens, _Mapping]] = ..., norm_weight: _Optional[_Union[Tensor, _Mapping]] = ..., frequencies: _Optional[_Union[Tensor, _Mapping]] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., softmax_scale: _Optional[float] = ..., window: _Optional[int] = ..., return_lse: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., entries: _Optional[_Union[CacheLayer, _Mapping]] = ..., entry_state: _Optional[_Union[CacheLayer, _Mapping]] = ..., entry_norm_weight: _Optional[_Union[Tensor, _Mapping]] = ..., indices: _Optional[_Union[Tensor, _Mapping]] = ..., index: _Optional[_Union[CacheLayer, _Mapping]] = ..., index_state: _Optional[_Union[CacheLayer, _Mapping]] = ..., index_norm_weight: _Optional[_Union[Tensor, _Mapping]] = ..., index_q: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., k: _Optional[int] = ..., hadamard: bool = ..., return_indices: bool = ..., attachment: _Optional[bytes] = ...) -> None: ...
+
+class V4AttendResponse(_message.Message):
+    __slots__ = ("output", "lse", "indices", "nan_count", "execution", "timings", "attachment")
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    LSE_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    NAN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    output: Tensor
+    lse: Tensor
+    indices: Tensor
+    nan_count: int
+    execution: Execution
+    timings: Timings
+    attachment: bytes
+    def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., indices: _Optional[_Union[Tensor, _Mapping]] = ..., nan_count: _Optional[int] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+
 class Step(_message.Message):
     __slots__ = ("batch", "slots", "id", "series")
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -835,7 +939,7 @@ class Step(_message.Message):
     def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ..., id: _Optional[int] = ..., series: _Optional[int] = ...) -> None: ...
 
 class RunStepsRequest(_message.Message):
-    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "latent_attend", "select_attend", "write", "import_blocks", "export_blocks", "bound_call", "advance", "bind", "large_messages", "chunk_of", "attachment")
+    __slots__ = ("step", "open", "timeout", "logits", "select", "attend", "latent_attend", "select_attend", "v4_attend", "write", "import_blocks", "export_blocks", "bound_call", "advance", "bind", "large_messages", "chunk_of", "attachment")
     STEP_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
@@ -844,6 +948,7 @@ class RunStepsRequest(_message.Message):
     ATTEND_FIELD_NUMBER: _ClassVar[int]
     LATENT_ATTEND_FIELD_NUMBER: _ClassVar[int]
     SELECT_ATTEND_FIELD_NUMBER: _ClassVar[int]
+    V4_ATTEND_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
     IMPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     EXPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -861,6 +966,7 @@ class RunStepsRequest(_message.Message):
     attend: AttendRequest
     latent_attend: LatentAttendRequest
     select_attend: SelectAttendRequest
+    v4_attend: V4AttendRequest
     write: WriteRequest
     import_blocks: ImportBlocksRequest
     export_blocks: ExportBlocksRequest
@@ -870,7 +976,7 @@ class RunStepsRequest(_message.Message):
     large_messages: bool
     chunk_of: int
     attachment: bytes
-    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., latent_attend: _Optional[_Union[LatentAttendRequest, _Mapping]] = ..., select_attend: _Optional[_Union[SelectAttendRequest, _Mapping]] = ..., write: _Optional[_Union[WriteRequest, _Mapping]] = ..., import_blocks: _Optional[_Union[ImportBlocksRequest, _Mapping]] = ..., export_blocks: _Optional[_Union[ExportBlocksRequest, _Mapping]] = ..., bound_call: _Optional[bytes] = ..., advance: _Optional[int] = ..., bind: _Optional[int] = ..., large_messages: bool = ..., chunk_of: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., open: _Optional[_Union[Step, _Mapping]] = ..., timeout: _Optional[float] = ..., logits: _Optional[_Union[LogitsRequest, _Mapping]] = ..., select: _Optional[_Union[SelectRequest, _Mapping]] = ..., attend: _Optional[_Union[AttendRequest, _Mapping]] = ..., latent_attend: _Optional[_Union[LatentAttendRequest, _Mapping]] = ..., select_attend: _Optional[_Union[SelectAttendRequest, _Mapping]] = ..., v4_attend: _Optional[_Union[V4AttendRequest, _Mapping]] = ..., write: _Optional[_Union[WriteRequest, _Mapping]] = ..., import_blocks: _Optional[_Union[ImportBlocksRequest, _Mapping]] = ..., export_blocks: _Optional[_Union[ExportBlocksRequest, _Mapping]] = ..., bound_call: _Optional[bytes] = ..., advance: _Optional[int] = ..., bind: _Optional[int] = ..., large_messages: bool = ..., chunk_of: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("name", "offset", "strides")
@@ -907,13 +1013,14 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class RunStepsResponse(_message.Message):
-    __slots__ = ("failure", "logits", "select", "attend", "latent_attend", "select_attend", "write", "import_blocks", "export_blocks", "bound_reply", "unbound", "advanced", "binding", "chunk_of", "attachment")
+    __slots__ = ("failure", "logits", "select", "attend", "latent_attend", "select_attend", "v4_attend", "write", "import_blocks", "export_blocks", "bound_reply", "unbound", "advanced", "binding", "chunk_of", "attachment")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
     LATENT_ATTEND_FIELD_NUMBER: _ClassVar[int]
     SELECT_ATTEND_FIELD_NUMBER: _ClassVar[int]
+    V4_ATTEND_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
     IMPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     EXPORT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -929,6 +1036,7 @@ class RunStepsResponse(_message.Message):
     attend: AttendResponse
     latent_attend: LatentAttendResponse
     select_attend: SelectAttendResponse
+    v4_attend: V4AttendResponse
     write: WriteResponse
     import_blocks: ImportBlocksResponse
     export_blocks: ExportBlocksResponse
@@ -938,7 +1046,7 @@ class RunStepsResponse(_message.Message):
     binding: Binding
     chunk_of: int
     attachment: bytes
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., latent_attend: _Optional[_Union[LatentAttendResponse, _Mapping]] = ..., select_attend: _Optional[_Union[SelectAttendResponse, _Mapping]] = ..., write: _Optional[_Union[WriteResponse, _Mapping]] = ..., import_blocks: _Optional[_Union[ImportBlocksResponse, _Mapping]] = ..., export_blocks: _Optional[_Union[ExportBlocksResponse, _Mapping]] = ..., bound_reply: _Optional[bytes] = ..., unbound: bool = ..., advanced: _Optional[_Union[Execution, _Mapping]] = ..., binding: _Optional[_Union[Binding, _Mapping]] = ..., chunk_of: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., logits: _Optional[_Union[LogitsResponse, _Mapping]] = ..., select: _Optional[_Union[SelectResponse, _Mapping]] = ..., attend: _Optional[_Union[AttendResponse, _Mapping]] = ..., latent_attend: _Optional[_Union[LatentAttendResponse, _Mapping]] = ..., select_attend: _Optional[_Union[SelectAttendResponse, _Mapping]] = ..., v4_attend: _Optional[_Union[V4AttendResponse, _Mapping]] = ..., write: _Optional[_Union[WriteResponse, _Mapping]] = ..., import_blocks: _Optional[_Union[ImportBlocksResponse, _Mapping]] = ..., export_blocks: _Optional[_Union[ExportBlocksResponse, _Mapping]] = ..., bound_reply: _Optional[bytes] = ..., unbound: bool = ..., advanced: _Optional[_Union[Execution, _Mapping]] = ..., binding: _Optional[_Union[Binding, _Mapping]] = ..., chunk_of: _Optional[int] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class OpenLaneRequest(_message.Message):
     __slots__ = ("bound_calls", "tcp")

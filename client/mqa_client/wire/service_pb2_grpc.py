@@ -123,6 +123,11 @@ class MqaServiceStub(object):
                 request_serializer=mqa__client_dot_wire_dot_service__pb2.SelectAttendRequest.SerializeToString,
                 response_deserializer=mqa__client_dot_wire_dot_service__pb2.SelectAttendResponse.FromString,
                 _registered_method=True)
+        self.V4Attend = channel.unary_unary(
+                '/mqa.v1.MqaService/V4Attend',
+                request_serializer=mqa__client_dot_wire_dot_service__pb2.V4AttendRequest.SerializeToString,
+                response_deserializer=mqa__client_dot_wire_dot_service__pb2.V4AttendResponse.FromString,
+                _registered_method=True)
         self.RunSteps = channel.stream_stream(
                 '/mqa.v1.MqaService/RunSteps',
                 request_serializer=mqa__client_dot_wire_dot_service__pb2.RunStepsRequest.SerializeToString,
@@ -257,6 +262,14 @@ class MqaServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def V4Attend(self, request, context):
+        """Runs a whole attention layer of DeepSeek V4. Unlike other appends, its compressors' cannot be
+        repeated once a sequence has more new tokens than 1 + speculative_tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RunSteps(self, request_iterator, context):
         """Runs the layers of steps, whose batches are sent and planned once. Each request gets one
         response, in order. An error fails its call alone, but a request that cannot be read also
@@ -351,6 +364,11 @@ def add_MqaServiceServicer_to_server(servicer, server):
                     servicer.SelectAttend,
                     request_deserializer=mqa__client_dot_wire_dot_service__pb2.SelectAttendRequest.FromString,
                     response_serializer=mqa__client_dot_wire_dot_service__pb2.SelectAttendResponse.SerializeToString,
+            ),
+            'V4Attend': grpc.unary_unary_rpc_method_handler(
+                    servicer.V4Attend,
+                    request_deserializer=mqa__client_dot_wire_dot_service__pb2.V4AttendRequest.FromString,
+                    response_serializer=mqa__client_dot_wire_dot_service__pb2.V4AttendResponse.SerializeToString,
             ),
             'RunSteps': grpc.stream_stream_rpc_method_handler(
                     servicer.RunSteps,
@@ -782,6 +800,33 @@ class MqaService(object):
             '/mqa.v1.MqaService/SelectAttend',
             mqa__client_dot_wire_dot_service__pb2.SelectAttendRequest.SerializeToString,
             mqa__client_dot_wire_dot_service__pb2.SelectAttendResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def V4Attend(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mqa.v1.MqaService/V4Attend',
+            mqa__client_dot_wire_dot_service__pb2.V4AttendRequest.SerializeToString,
+            mqa__client_dot_wire_dot_service__pb2.V4AttendResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from mqa_kernels.checks import (
@@ -57,6 +58,13 @@ class Slots:
     @cached_property
     def uploaded(self) -> list[torch.Tensor]:
         return self.device.upload(self.host)
+
+    def repeated(self, places: Indices) -> Self:
+        """A copy with the slots at these places, which may recur. Place -1 gives slot -1."""
+        other = copy.copy(self)
+        vars(other).pop("uploaded", None)
+        other.host = np.append(self.host, -1)[places]
+        return other
 
     def reading(self, tensors: Sequence[torch.Tensor]) -> Self:
         """A copy whose writes read these in place of `arrays`."""

@@ -5,5 +5,6 @@ from dataclasses import replace
 from mqa_server.operations.latent import cache
 from mqa_server.operations.latent.attend import LatentAttend
 from mqa_server.operations.latent.select_attend import SelectAttend
+from mqa_server.operations.latent.v4 import V4Attend
 
-FAMILY = replace(cache.FAMILY, operations=(LatentAttend, SelectAttend))
+FAMILY = replace(cache.FAMILY, operations=(LatentAttend, SelectAttend, V4Attend))

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 
 import mqa_kernels
-from mqa_kernels import MAX_K, Attention, InvalidArgument, Rows
-from mqa_kernels.checks import check_int, check_tensor
+from mqa_kernels import MAX_K, Attention, InvalidArgument
+from mqa_kernels.checks import check_int
 from mqa_kernels.conformance.latent.variants import LatentVariant
-from mqa_kernels.planning.device_rows import INDEX_DTYPES
 from mqa_server.caches.registry import Handle
 from mqa_server.engine.job import Inputs, Job
 from mqa_server.engine.selections import SelectionUse
-from mqa_server.engine.staging import Array, Bytes, TensorType
+from mqa_server.engine.staging import TensorType
 from mqa_server.operations.call import Call, Payload, Resources
 from mqa_server.operations.family import KernelOperation
 from mqa_server.operations.latent.call import LatentCall, attend_to, attend_to_selection, scoring_of
+from mqa_server.operations.latent.indices import Listed
 from mqa_server.operations.steps import rows_of
 
 
@@ -56,39 +56,12 @@ def _attend_to_all(inputs: Inputs) -> Attention:
 
 
 def _listed_job(checked: LatentCall, call: Call, server: Resources) -> Job:
-    indices, count = call.meta("indices"), len(checked.rows)
-    check_tensor("indices", indices, (count, "k"), INDEX_DTYPES)
-
-    def indices_data(call: Call) -> dict[str, Bytes]:
-        # A copy is checked and sent, because in a lane the client can still change the original.
-        given = call.tensors["indices"]
-        copy = given._replace(data=bytes(given.data))
-        _check_indices(copy.array(), rows_of(call.step, server.limits, count, None))
-        return {"indices": copy.data}
-
+    count = len(checked.rows)
+    listed = Listed.of(call, count, lambda step: rows_of(step, server.limits, count, None))
+    plan = checked.sparse_plan(listed.k)
     return checked.attention_job(
-        checked.sparse_plan(indices.shape[1]),
-        # The kernel that has passed its self-check is the one for int32.
-        lambda inputs: attend_to(inputs.tensors["indices"].int(), inputs),
-        {"indices": call.tensors["indices"].type},
-        indices_data,
-        checks_against_step=True,
+        plan, lambda inputs: attend_to(listed.on_device(inputs), inputs), listed
     )
-
-
-def _check_indices(indices: Array, rows: Rows) -> None:
-    """Two passes over good indices, unless some row starts after key 0."""
-    is_within = indices.min(initial=0) >= -1 and (indices.max(1, initial=-1) < rows.ends).all()
-    if is_within and not rows.starts.any():
-        return
-    is_outside = (indices < rows.starts[:, None]) | (indices >= rows.ends[:, None])
-    if (is_bad := is_outside & (indices != -1)).any():
-        row, column = np.unravel_index(is_bad.argmax(), is_bad.shape)
-        low, high = rows.starts[row], rows.ends[row]
-        raise InvalidArgument(
-            f"indices[{row}, {column}] is {indices[row, column]}; it must be -1"
-            + (f", or from {low} to {high - 1}" if low < high else ": the row has no keys")
-        )
 
 
 def _reusing_job(checked: LatentCall, call: Call, server: Resources, k: int) -> Job:

@@ -8,11 +8,12 @@ import torch
 
 import mqa_kernels
 from mqa_kernels import InvalidArgument, LatentCache, LatentLayout
-from mqa_kernels.checks import FLOAT_DTYPES, check_choice, check_float, check_int, check_tensor
+from mqa_kernels.checks import check_choice, check_float, check_int
 from mqa_kernels.conformance.latent.writes import LatentWriteVariant
 from mqa_kernels.conformance.placement import Placement
 from mqa_kernels.formats.floats import dtype_named
 from mqa_kernels.latent.plan import MAX_HEADS
+from mqa_kernels.latent.write import check_latent_keys
 from mqa_server.caches.spec import Spec
 from mqa_server.engine.job import Inputs, Job
 from mqa_server.engine.staging import TensorType
@@ -58,7 +59,7 @@ def _prepare_write(
     keys, layout = call.meta("keys"), spec.block_layout
     if others := {"values", "k_descale", "v_descale"} & {*call.tensors, *call.scalars}:
         raise InvalidArgument(f"{min(others)} is set; it is for KV caches, not latent ones")
-    check_tensor("keys", keys, (tokens, layout.head_dim), FLOAT_DTYPES)
+    check_latent_keys(layout, keys, tokens)
     variant = LatentWriteVariant(layout=layout, placement=placement, keys=keys.dtype)
     backend, self_checks = server.backends.choose(variant, call.execution.backend)
 

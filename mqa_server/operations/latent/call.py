@@ -1,6 +1,6 @@
 """The checks, the scoring and the results that every call on a latent cache has."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ from mqa_server.operations.call import (
 )
 from mqa_server.operations.kernel_call import KernelCall
 from mqa_server.operations.latent.cache import FAMILY, kv_descale_of
+from mqa_server.operations.latent.indices import Listed
 
 
 class LatentCall(KernelCall):
@@ -61,13 +62,12 @@ class LatentCall(KernelCall):
         self,
         plan: Plan[Any],
         attend: Callable[[Inputs], Attention],
-        layer_types: Mapping[str, TensorType] = {},
-        layer_data: Callable[[Call], Mapping[str, Bytes]] = lambda call: {},
+        listed: Listed | None = None,
         **more: Any,
     ) -> Job:
         self._server.limits.check_scratch(plan.scratch_bytes)
-        names, scoring_data = [*self.results], partial(_scoring_data, self.layout)
-        sinks = {name: x.type for name, x in self._call.tensors.items() if name == "sinks"}
+        names = [*self.results]
+        given = {n: x.type for n, x in self._call.tensors.items() if n in ("sinks", "indices")}
 
         def run(inputs: Inputs) -> dict[str, torch.Tensor]:
             found = attend(inputs)
@@ -78,8 +78,9 @@ class LatentCall(KernelCall):
             run,
             self.results,
             lambda found: {name: found[name] for name in names},
-            layer_types={"scoring": scalars_type(2), **sinks, **layer_types},
-            layer_data=lambda call: {**scoring_data(call), **layer_data(call)},
+            layer_types={"scoring": scalars_type(2), **given},
+            layer_data=partial(_layer_data, self.layout, listed),
+            checks_against_step=listed is not None,
             **more,
         )
 
@@ -103,9 +104,13 @@ def attend_to_selection(inputs: Inputs) -> Attention:
     return attend_to(inputs.tensors[SELECTION], inputs)
 
 
-def _scoring_data(layout: LatentLayout, call: Call) -> dict[str, Bytes]:
+def _layer_data(layout: LatentLayout, listed: Listed | None, call: Call) -> dict[str, Bytes]:
     scale = required("softmax_scale", call.scalars.get("softmax_scale"))
     q_descale, kv_descale = call.scalars.get("q_descale", 1.0), kv_descale_of(call, layout)
     LatentScoring(softmax_scale=scale, q_descale=q_descale).check(heads=0)
-    sinks = {"sinks": per_head_bytes(call, "sinks")} if "sinks" in call.tensors else {}
-    return {"scoring": scalars_bytes(scale * q_descale, kv_descale), **sinks}
+    data = {"scoring": scalars_bytes(scale * q_descale, kv_descale)}
+    if "sinks" in call.tensors:
+        data["sinks"] = per_head_bytes(call, "sinks")
+    if listed is not None:
+        data["indices"] = listed.checked_bytes(call)
+    return data

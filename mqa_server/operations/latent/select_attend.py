@@ -12,7 +12,7 @@ from mqa_server.operations.call import Call, Resources
 from mqa_server.operations.family import KernelOperation
 from mqa_server.operations.indexer import Select, count_nans
 from mqa_server.operations.latent.call import LatentCall, attend_to_selection
-from mqa_server.operations.parts import Part, joined
+from mqa_server.operations.parts import joined, part_job
 
 INDEX_NAMES = {
     "q": "index_q",
@@ -41,20 +41,20 @@ class SelectAttend(KernelOperation):
         appends = "keys" in call.tensors or (call.appends and "index_keys" not in call.tensors)
         checked = LatentCall(replace(call, appends=appends), server, self.return_lse)
         check_index(call, server, len(checked.rows), checked.layout.block_size)
-        select = Part.prepare(call, server, "index", Select(self.k), INDEX_NAMES)
-        indices = select.job.results["indices"]
+        select = part_job(call, server, "index", Select(self.k), INDEX_NAMES)
+        indices = select.results["indices"]
         server.limits.check_scratch(indices.nbytes)
         wanted = {"indices": indices} if self.return_indices else {}
         checked.check_reply(indices.nbytes * self.return_indices)
         attend = checked.attention_job(checked.sparse_plan(self.k), attend_to_selection)
 
         def run(inputs: Inputs) -> dict[str, torch.Tensor]:
-            chosen = select.run(inputs)
+            chosen = select.run(inputs) or {}
             selection = {SELECTION: chosen["indices"]}
-            found = attend.run(inputs._replace(tensors={**inputs.tensors, **selection})) or {}
+            found = attend.run(inputs.adding(selection)) or {}
             return found | selection | {name: chosen[name] for name in (*wanted, "nan_counts")}
 
-        job = joined(call, server, attend, [select], run)
+        job = joined(call, server, [attend, select], run)
         assert isinstance(call.cache, Handle)
         shape = len(checked.rows), self.k
         return replace(

@@ -15,6 +15,7 @@ SPECS = {
     "bf16": {"kv": {"kv_heads": 2, "head_dim": 32, "block_size": 16}},
     "scaled": {"kv": {"kv_heads": 1, "head_dim": 32, "dtype": 4, "layout": 2, "token_scales": 1}},
     "latent": {"latent": {"block_size": 16}},
+    "window": {"latent": {"block_size": 16, "format": 6}},
 }
 # Each differs from the others, so that a mutation can change one wherever it appears.
 ROWS, HEADS, TOKENS = 6, 8, 5
@@ -74,7 +75,7 @@ def _tokens(cache):
     if cache.spec.HasField("index"):
         return tensors(keys=floats(TOKENS, cache.spec.index.head_dim), slots=slots)
     if cache.spec.HasField("latent"):
-        return tensors(keys=floats(TOKENS, 576), slots=slots)
+        return tensors(keys=floats(TOKENS, _latent_dim(cache)), slots=slots)
     vectors = floats(TOKENS, kv.kv_heads, kv.head_dim)
     return tensors(keys=vectors, values=-vectors, slots=slots)
 
@@ -115,8 +116,12 @@ def _attention(cache):
     yield pb.AttendRequest(**call, **q, kernel=pb.ATTENTION_KERNEL_PAGED_DECODE)
 
 
+def _latent_dim(cache):
+    return 512 if cache.spec.latent.format == pb.LATENT_FORMAT_FP8_584 else 576
+
+
 def _latent(cache, index):
-    shared = {**tensors(q=floats(ROWS, HEADS, 576)), "softmax_scale": 0.1}
+    shared = {**tensors(q=floats(ROWS, HEADS, _latent_dim(cache))), "softmax_scale": 0.1}
     choice = tensors(index_q=floats(ROWS, HEADS, 32), weights=floats(ROWS, HEADS))
     for call in _paged_calls(cache, BATCHES):
         yield pb.LatentAttendRequest(**call, **shared)
@@ -124,3 +129,11 @@ def _latent(cache, index):
             yield pb.SelectAttendRequest(
                 **call, **shared, **choice, index={"handle": index.handle}, k=4
             )
+    if _latent_dim(cache) == 512:
+        yield pb.V4AttendRequest(
+            cache={"resident": {"handle": cache.handle}},
+            batch=tensors(**BATCHES[0]),
+            append=tensors(keys=floats(ROWS, 512), slots=[17, 18, 19, 52, 53, 54]),
+            **shared,
+            **tensors(norm_weight=floats(512), frequencies=floats(32)),
+        )

@@ -117,7 +117,9 @@ class Victim:
             assert outcome.status in REFUSALS, outcome
             assert outcome.message
             assert not list(changed), outcome
-        assert len(changed) <= 1 + ("latent" in changed)  # SelectAttend appends to two.
+        assert len(changed) <= 1 + bool(
+            {"latent", "window"} & changed.keys()
+        )  # SelectAttend appends to two.
         return outcome._replace(changed=changed)
 
 

@@ -1,0 +1,77 @@
+"""The part of a V4 layer that every ratio has: the window's keys, the rotations and the softmax."""
+
+from collections.abc import Callable
+
+import torch
+
+import mqa_kernels
+from mqa_kernels import Attention, InvalidArgument, KeyList, RMSNorm, Rotation
+from mqa_kernels.checks import FLOAT_DTYPES, check_choice, check_shape, check_tensor
+from mqa_kernels.conformance.latent.transforms import RotateVariant
+from mqa_kernels.formats.latent_layout import VALUE_DIM
+from mqa_kernels.latent.rotation import PAIRS
+from mqa_kernels.latent.write import check_latent_keys
+from mqa_server.engine.backends import Choice
+from mqa_server.engine.job import Inputs, Job
+from mqa_server.operations.call import Call, Resources
+from mqa_server.operations.latent.call import LatentCall, scoring_of
+
+
+class WindowCall(LatentCall):
+    """Its rows are its new tokens, whose keys it norms, rotates and appends."""
+
+    def __init__(self, call: Call, server: Resources, return_lse: bool) -> None:
+        if "row_ends" in call.step.batch:
+            raise InvalidArgument("the batch has row_ends; this call needs context_lens")
+        super().__init__(call, server, return_lse)
+        check_choice("the head_dim of cache", self.layout.head_dim, [VALUE_DIM])
+        check_choice("the dtype of q", self.q.dtype, FLOAT_DTYPES)
+        check_tensor("frequencies", call.meta("frequencies"), (PAIRS,), [torch.float32])
+        check_tensor("norm_weight", call.meta("norm_weight"), (VALUE_DIM,), [torch.float32])
+        check_latent_keys(self.layout, call.meta("keys"), len(self.rows))
+
+    def rotating(self, heads: int, dtype: torch.dtype) -> Choice:
+        """The back end that rotates such vectors."""
+        variant = RotateVariant(
+            layout=self.layout, placement=self.placement, rotated_heads=heads, inputs=dtype
+        )
+        return self._server.backends.choose(variant, self._call.execution.backend)
+
+    def attention(
+        self, entries_of: Callable[[Inputs], KeyList | None]
+    ) -> Callable[[Inputs], Attention]:
+        backend = self.rotating(self.heads, self.q.dtype).backend
+
+        def attend(inputs: Inputs) -> Attention:
+            (cache, plan, _), rotation = inputs.own, rotation_of(inputs)
+            found = mqa_kernels.attend_sparse(
+                mqa_kernels.rotate(inputs.tensors["q"], rotation, norm=RMSNorm(), backend=backend),
+                KeyList(cache, plan=plan),
+                scoring_of(inputs),
+                extra_keys=entries_of(inputs),
+                between_runs=inputs.pause,
+            )
+            output = found.output
+            mqa_kernels.rotate(output, rotation, inverse=True, out=output, backend=backend)
+            return found
+
+        return attend
+
+    def _write_job(self, tokens: int) -> Job:
+        check_shape("slots", (tokens,), (len(self.rows),))
+        backend, self_checks = self.rotating(self.heads, self._call.meta("keys").dtype)
+
+        def run(inputs: Inputs) -> None:
+            (cache, _, slots), tensors = inputs.own, inputs.tensors
+            norm, rotation = RMSNorm(tensors["norm_weight"]), rotation_of(inputs)
+            mqa_kernels.write_latent(
+                cache, tensors["keys"], slots, norm=norm, rotation=rotation, backend=backend
+            )
+
+        self_checks += self.rotating(self.heads, self.q.dtype).self_checks
+        return Job(description=f"{backend} on the window", run=run, self_checks=self_checks)
+
+
+def rotation_of(inputs: Inputs) -> Rotation:
+    """A row's token is the last of its keys, so an empty row counts as padding."""
+    return Rotation(inputs.own.plan.row_ends, inputs.tensors["frequencies"], offset=-1)
