@@ -41,7 +41,7 @@ class Target:
 
     @property
     def interpreted(self):
-        return (self.device, self.backend) == ("cpu", "triton")
+        return self.device == "cpu" and self.backend != "torch"
 
     @property
     def logits_tolerance(self):

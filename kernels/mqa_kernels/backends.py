@@ -49,7 +49,7 @@ def default_builds(device: Device, backend: Backend, build: Callable[[], None]) 
 
 def _serves(backend: Backend, device: Device, layout: Layout) -> bool:
     if isinstance(layout, LatentLayout):
-        return backend in ("triton", "torch")
+        return True
     if backend == "gluon_hopper":
         return (
             isinstance(layout, IndexLayout)

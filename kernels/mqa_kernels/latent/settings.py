@@ -13,6 +13,8 @@ class LatentTile(LaunchSettings):
     """Query vectors in a program: some heads of one row, or all heads of some rows."""
     tile: int
     """Keys in one loop step."""
+    strip: int = 128
+    """The most elements of a key that the Triton body takes at once."""
     programs_per_unit: int = 1
     overhead_tiles: int = 2
     backend: Backend = "triton"
@@ -31,6 +33,13 @@ class LatentSettings:
 
 
 def latent_settings(device: Device, layout: LatentLayout, backend: Backend) -> LatentSettings:
+    if backend == "gluon_hopper":
+        options = (("maxnreg", 168),)
+        only = LatentTile(queries=64, tile=64, backend=backend, compiler_options=options)
+        return LatentSettings(only, only)
+    if backend == "gluon":
+        narrow = LatentTile(queries=16, tile=32, backend=backend)
+        return LatentSettings(narrow, LatentTile(queries=64, tile=32, backend=backend))
     if device.is_amd:
         options = (("matrix_instr_nonkdim", 16),) if device.lanes == 64 else ()
         narrow = LatentTile(queries=16, tile=32, compiler_options=options)

@@ -10,6 +10,7 @@ import triton.language as tl
 from mqa_kernels.checks import row_stride, with_contiguous_rows
 from mqa_kernels.device import Device
 from mqa_kernels.device_code.factors import Factor
+from mqa_kernels.device_code.jit import in_gluon
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.latent.cache import LatentCache
 from mqa_kernels.latent.cache_args import CacheArgs, CacheConfig
@@ -53,13 +54,12 @@ class ListArgs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(CacheConfig):
     """A cache, and how a program's nth key is found in it."""
 
-    cache: CacheConfig
-    is_listed: bool
+    is_listed: bool = False
     """The nth entry of a list names the key. Otherwise n itself does."""
-    is_paged: bool
+    is_paged: bool = True
     """That name is a position, to look up in a block table. Otherwise it is a slot."""
     is_aligned: bool = False
     """Every tile lies within one block."""
@@ -75,10 +75,9 @@ class LatentConfig:
     query_fp8: SmallFloat | None
     queries: int
     tile: int
+    strip: int
     operand: tl.dtype
     is_causal: bool
-    source: Source
-    extra_source: Source | None
     layouts: object
     """Gluon's."""
 
@@ -96,17 +95,18 @@ def dense(
     pause: Pause | None,
     tables: PackedTables | None,
 ) -> None:
-    device, cache_config = plan.device, CacheConfig.of(cache, plan.device)
+    device = plan.device
     for work, settings in zip(plan.work(), plan.spec.settings, strict=True):
-        source = Source(cache_config, False, True, cache.layout.block_size % settings.tile == 0)
+        is_aligned = cache.layout.block_size % settings.tile == 0
+        source = Source(**vars(CacheConfig.of(cache, device)), is_aligned=is_aligned)
         kernel, body, config = _program(dense_kernel, q, [source], settings, device)
         call = _call_args(results, q, scoring, work.counts.partials)
         entries, offsets = (work.tables, None) if tables is None else tables
         for items in in_chunks(work, pause):
             launch(
                 kernel, len(items) * head_groups(plan.heads, settings), device, settings,
-                call, CacheArgs.of(cache, cache_config), cache.num_blocks, items,
-                entries, offsets, entries.shape[-1], plan.spec.batch.window, body, config,
+                call, CacheArgs.of(cache, source), cache.num_blocks, items,
+                entries, offsets, entries.shape[-1], plan.spec.batch.window, body, source, config,
             )  # fmt: skip
         merge_planned(call.result, call.partials, work, 0)
 
@@ -122,19 +122,28 @@ def sparse(
     device, _, settings, splits, keys_per_row = how
     (rows, heads, _), layout = q.shape, lists[0].cache.layout
     sources = [
-        Source(CacheConfig.of(keys.cache, device), keys.indices is not None, keys.plan is not None)
+        Source(
+            **vars(CacheConfig.of(keys.cache, device)),
+            is_listed=keys.indices is not None,
+            is_paged=keys.plan is not None,
+        )
         for keys in lists
     ]
     kernel, body, config = _program(sparse_kernel, q, sources, settings, device)
     call = _call_args(results, q, scoring, rows * splits * (splits > 1))
     keys = _list_args(lists[0], sources[0], rows)
-    extra = _list_args(lists[1], sources[1], rows) if len(lists) > 1 else (None, 0, 0, 0, 0, 0, 0)
+    extra_keys, extra_source = (None, *[0] * 6), None
+    if len(lists) > 1:
+        extra_keys, extra_source = _list_args(lists[1], sources[1], rows), sources[1]
     step = rows_per_chunk(keys_per_row * pair_flops(heads, layout), device) if pause else rows
     for first in range(0, max(1, rows), max(1, step)):
         if first and pause:
             pause()
         programs = min(step, rows - first) * splits * head_groups(heads, settings)
-        launch(kernel, programs, device, settings, call, first, splits, *keys, *extra, body, config)
+        launch(
+            kernel, programs, device, settings, call, first, splits, *keys, *extra_keys,
+            body, sources[0], extra_source, config,
+        )  # fmt: skip
     merge_all(call.result, call.partials, device, splits)
 
 
@@ -142,7 +151,16 @@ def _program(
     entry: Any, q: torch.Tensor, sources: Sequence[Source], settings: LatentTile, device: Device
 ) -> tuple[Any, Any, LatentConfig]:
     """The entry point in the language of the settings, the body that it calls, and its config."""
-    body, layouts = split.attend_split, None
+    is_causal, body, layouts = entry is dense_kernel, split.attend_split, None
+    if settings.backend != "triton":
+        # Imported late, so that the Triton kernels do not depend on Gluon's changing names.
+        from mqa_kernels.latent.gluon_layouts import latent_layouts
+
+        if settings.backend == "gluon":
+            from mqa_kernels.latent.device_code.gluon_split import attend_split as body
+        else:
+            from mqa_kernels.latent.device_code.hopper_split import attend_split as body
+        entry, layouts = in_gluon(entry), latent_layouts(device.arch, settings)
     # Triton's interpreter gets bfloat16 products wrong.
     operand = tl.float32 if device.arch == "cpu" else tl.bfloat16
     config = LatentConfig(
@@ -152,10 +170,9 @@ def _program(
         query_fp8=FP8_BY_DTYPE.get(q.dtype),
         queries=settings.queries,
         tile=settings.tile,
-        operand=tl.float16 if sources[0].cache.is_half else operand,
-        is_causal=entry is dense_kernel,
-        source=sources[0],
-        extra_source=sources[1] if len(sources) > 1 else None,
+        strip=min(settings.strip, *(source.group or settings.strip for source in sources)),
+        operand=tl.float16 if sources[0].is_half else operand,
+        is_causal=is_causal,
         layouts=layouts,
     )
     return entry, body, config
@@ -183,7 +200,7 @@ def _list_args(keys: KeyList, source: Source, rows: int) -> tuple[Any, ...]:
     if indices is not None:
         indices = with_contiguous_rows(indices) if offsets is None else indices.contiguous()
     tensors = ListArgs(
-        CacheArgs.of(keys.cache, source.cache),
+        CacheArgs.of(keys.cache, source),
         indices,
         lengths,
         None if offsets is None else offsets.contiguous(),

@@ -22,6 +22,7 @@ def dense_kernel(
     table_width: tl.int64,
     window: tl.int32,
     BODY: tl.constexpr,  # An `attend_split`, in the language of this launch.
+    SOURCE: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
     wait_for_inputs(False)
@@ -36,7 +37,7 @@ def dense_kernel(
     else:
         offset = tl.load(offsets + item.sequence).to(tl.int64)
         entries = tl.where((offset >= 0) & (offset < table_width), table_width - offset, 0)
-        stop = tl.minimum(stop, entries * CONFIG.source.cache.block_size).to(tl.int32)
+        stop = tl.minimum(stop, entries * SOURCE.block_size).to(tl.int32)
         table = tables + offset
     first, tiles = item.first_tile * CONFIG.tile, item.stop_tile - item.first_tile
     keys = Keys(cache, num_blocks, table, table, first, tiles, start, stop, start, stop)
@@ -44,4 +45,4 @@ def dense_kernel(
         item.first_row, item.row_count, first_head, item.first_end, window,
         item.first_partial, item.splits,
     )  # fmt: skip
-    BODY(call, share, keys, keys, CONFIG)
+    BODY(call, share, keys, keys, SOURCE, None, CONFIG)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from mqa_kernels.device_code.floats import e8m0_to_float, fp8_to_half
+from mqa_kernels.device_code.floats import e8m0_to_float
 
 
 class Keys(NamedTuple):
@@ -31,7 +31,7 @@ def find_keys(
     keys: tl.tuple, first: tl.tensor, member: tl.tensor, SOURCE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The block of each key `first + member`, or -1 if there is no such key, and its token."""
-    SIZE: tl.constexpr = SOURCE.cache.block_size
+    SIZE: tl.constexpr = SOURCE.block_size
     name = first + member
     exists = (name >= keys.start) & (name < keys.stop)
     if SOURCE.is_listed:
@@ -54,67 +54,32 @@ def find_keys(
 
 
 @triton.jit
-def field_at(
-    field: tl.tensor, block: tl.tensor, token: tl.tensor, STRIDES: tl.constexpr
-) -> tl.tensor:
-    return field + (block.to(tl.int64) * STRIDES.block + token * STRIDES.token)
+def codes_at(cache: tl.tuple, block: tl.tensor, token: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
+    return cache.codes + (block.to(tl.int64) * CACHE.codes.block + token * CACHE.codes.token)
 
 
 @triton.jit
-def load_codes(
-    cache: tl.tuple, found: tl.tuple, dim: tl.tensor, exists: tl.tensor, CACHE: tl.constexpr
+def scales_at(
+    cache: tl.tuple, block: tl.tensor, token: tl.tensor, CACHE: tl.constexpr
 ) -> tl.tensor:
-    """Zeros where there is no key: a weight of 0 would not silence a NaN."""
-    block, token = found
-    codes = tl.load(field_at(cache.codes, block, token, CACHE.codes) + dim, exists, other=0.0)
-    if CACHE.fp8 is not None and not CACHE.is_native:
-        FORMAT: tl.constexpr = CACHE.fp8
-        codes = fp8_to_half(codes, FORMAT)
-    return codes
+    return cache.scales + (block.to(tl.int64) * CACHE.scales.block + token * CACHE.scales.token)
+
+
+@triton.jit
+def rope_at(cache: tl.tuple, block: tl.tensor, token: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
+    return cache.rope + (block.to(tl.int64) * CACHE.rope.block + token * CACHE.rope.token)
 
 
 @triton.jit
 def load_scales(
-    cache: tl.tuple, found: tl.tuple, group: tl.tensor, CACHE: tl.constexpr
+    cache: tl.tuple, found: tl.tuple, GROUP: tl.constexpr, CACHE: tl.constexpr
 ) -> tl.tensor:
     block, token = found
-    exists = (block >= 0) & (group * CACHE.group < CACHE.code_count)
-    scales = tl.load(field_at(cache.scales, block, token, CACHE.scales) + group, exists, other=0)
+    return tl.load(scales_at(cache, block, token, CACHE) + GROUP, block >= 0, other=0)
+
+
+@triton.jit
+def scale_values(scales: tl.tensor) -> tl.tensor:
     if scales.dtype == tl.uint8:
         scales = e8m0_to_float(scales, tl.float32)
     return scales
-
-
-@triton.jit
-def load_latent(
-    cache: tl.tuple,
-    found: tl.tuple,
-    group: tl.tensor,
-    column: tl.tensor,
-    CACHE: tl.constexpr,
-    OPERAND: tl.constexpr,
-) -> tl.tensor:
-    """The first 512 elements of keys with scales, as `[keys, groups, columns]`."""
-    block, token = found
-    dim, exists = group * CACHE.group + column, block >= 0
-    is_coded = group * CACHE.group < CACHE.code_count
-    codes = load_codes(cache, found, dim, exists & is_coded, CACHE).to(tl.float32)
-    latent = (codes * load_scales(cache, found, group, CACHE)).to(OPERAND)
-    if CACHE.code_count < 512:
-        rope = tl.load(field_at(cache.rope, block, token, CACHE.rope) + column, exists, other=0.0)
-        latent = tl.where(is_coded, latent, rope.to(OPERAND))
-    return latent
-
-
-@triton.jit
-def load_rope(
-    cache: tl.tuple, found: tl.tuple, column: tl.tensor, CACHE: tl.constexpr, OPERAND: tl.constexpr
-) -> tl.tensor:
-    """The last 64 elements of keys of 576."""
-    block, token = found
-    if CACHE.group > 0:
-        pointers = field_at(cache.rope, block, token, CACHE.rope) + column
-        rope = tl.load(pointers, block >= 0, other=0.0)
-    else:
-        rope = load_codes(cache, found, 512 + column, block >= 0, CACHE)
-    return rope.to(OPERAND)

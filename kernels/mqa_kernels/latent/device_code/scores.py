@@ -53,21 +53,27 @@ def score_scale(call: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def bias_of(block: tl.tensor) -> tl.tensor:
+    """Added to the scores, it hides the keys that do not exist. Those were loaded as zeros."""
+    return tl.where(block >= 0, 0.0, -float("inf"))
+
+
+@triton.jit
 def weigh(
     scores: tl.tensor,
     peak: tl.tensor,
     row: tl.tensor,
-    number: tl.tensor,
-    exists: tl.tensor,
+    first: tl.tensor,
+    member: tl.tensor,
     share: tl.tuple,
     CONFIG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's weights `[queries, keys]`, and the peak of each query that they are under."""
-    is_seen = exists[None, :]
+    """The weights of keys `first + member`, and the peak of each query that they are under."""
     if CONFIG.is_causal and CONFIG.heads < CONFIG.queries:
-        distance = (share.first_end + row)[:, None] - number[None, :]
-        is_seen &= (distance > 0) & (distance <= share.window)
-    scores = tl.where(is_seen, scores, -float("inf"))
+        before_end = share.first_end - first
+        if (before_end < CONFIG.tile) | (before_end + share.row_count - 1 > share.window):
+            distance = (before_end + row)[:, None] - member[None, :]
+            scores = tl.where((distance > 0) & (distance <= share.window), scores, -float("inf"))
     peak = tl.maximum(peak, tl.max(scores, axis=1))
     return tl.exp2(scores - peak[:, None]), peak
 

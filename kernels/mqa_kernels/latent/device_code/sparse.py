@@ -34,6 +34,8 @@ def sparse_kernel(
     extra_length_stride: tl.int64,
     extra_table_width: tl.int64,
     BODY: tl.constexpr,  # An `attend_split`, in the language of this launch.
+    SOURCE: tl.constexpr,
+    EXTRA_SOURCE: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
     wait_for_inputs(False)
@@ -42,21 +44,22 @@ def sparse_kernel(
     share = Share(row, row * 0 + 1, group * CONFIG.queries, row, row, row * splits + split, splits)
 
     sizes = (num_blocks, width, index_stride, rows_per_length, length_stride, table_width)
-    keys = _keys_of(listed, sizes, row, CONFIG.source, CONFIG.tile)
+    keys = _keys_of(listed, sizes, row, SOURCE, CONFIG.tile)
     extra_keys, tiles = keys, keys.tiles
-    if CONFIG.extra_source is not None:
+    if EXTRA_SOURCE is not None:
         extra_sizes = (
             extra_num_blocks, extra_width, extra_index_stride,
             extra_rows_per_length, extra_length_stride, extra_table_width,
         )  # fmt: skip
-        extra_keys = _keys_of(extra_listed, extra_sizes, row, CONFIG.extra_source, CONFIG.tile)
+        extra_keys = _keys_of(extra_listed, extra_sizes, row, EXTRA_SOURCE, CONFIG.tile)
         tiles += extra_keys.tiles
 
     # The splits share out the tiles of both lists as one run.
     first_tile = split * (tiles // splits) + tl.minimum(split, tiles % splits)
     stop_tile = first_tile + tiles // splits + (split < tiles % splits)
     extra_keys = _some_of(extra_keys, first_tile - keys.tiles, stop_tile - keys.tiles, CONFIG.tile)
-    BODY(call, share, _some_of(keys, first_tile, stop_tile, CONFIG.tile), extra_keys, CONFIG)
+    keys = _some_of(keys, first_tile, stop_tile, CONFIG.tile)
+    BODY(call, share, keys, extra_keys, SOURCE, EXTRA_SOURCE, CONFIG)
 
 
 @triton.jit
@@ -69,7 +72,7 @@ def _keys_of(
         line = load_row(listed.rows, row, row >= 0)
         table, low, high = listed.tables + line.sequence * table_width, line.start, line.end
     else:
-        slots = num_blocks.to(tl.int64) * SOURCE.cache.block_size
+        slots = num_blocks.to(tl.int64) * SOURCE.block_size
         table, low, high = listed.indices, row * 0, tl.minimum(slots, 2**31 - 1).to(tl.int32)
 
     if not SOURCE.is_listed:

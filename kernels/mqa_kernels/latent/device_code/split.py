@@ -1,10 +1,21 @@
-"""One program's work in Triton: some queries against some tiles of keys, from one source or two."""
+"""One program's work in Triton: some queries against some tiles of keys, from one source or two.
+
+A key is taken in strips, each of which has one type and one scale.
+"""
 
 import triton
 import triton.language as tl
 
-from mqa_kernels.latent.device_code.keys import find_keys, load_codes, load_latent, load_rope
+from mqa_kernels.device_code.floats import fp8_to_half
+from mqa_kernels.latent.device_code.keys import (
+    codes_at,
+    find_keys,
+    load_scales,
+    rope_at,
+    scale_values,
+)
 from mqa_kernels.latent.device_code.scores import (
+    bias_of,
     finish,
     load_queries,
     place_queries,
@@ -16,25 +27,31 @@ from mqa_kernels.softmax.device_code.online import NO_PEAK
 
 @triton.jit
 def attend_split(
-    call: tl.tuple, share: tl.tuple, keys: tl.tuple, extra_keys: tl.tuple, CONFIG: tl.constexpr
+    call: tl.tuple,
+    share: tl.tuple,
+    keys: tl.tuple,
+    extra_keys: tl.tuple,
+    SOURCE: tl.constexpr,
+    EXTRA_SOURCE: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    query, dim = tl.arange(0, CONFIG.queries), tl.arange(0, 512)[None, :]
-    queries: tl.tuple = (load_queries(call, share, query[:, None], dim, CONFIG),)
-    if CONFIG.head_dim > 512:
-        queries += (
-            load_queries(call, share, query[:, None], tl.arange(512, 576)[None, :], CONFIG),
-        )
-    view = (queries, score_scale(call), place_queries(query, share, CONFIG)[0])
+    query = tl.arange(0, CONFIG.queries)
+    queries: tl.tuple = ()
+    weighted: tl.tuple = ()
+    for i in tl.static_range((CONFIG.head_dim - 1) // CONFIG.strip + 1):
+        dim = _dims(i * CONFIG.strip, CONFIG)
+        queries += (load_queries(call, share, query[:, None], dim, CONFIG),)
+        if i * CONFIG.strip < 512:
+            weighted += (tl.full([CONFIG.queries, CONFIG.strip], 0, tl.float32),)
 
-    sums = (
-        tl.full([CONFIG.queries, 512], 0, tl.float32),
-        tl.full([CONFIG.queries], NO_PEAK, tl.float32),
-        tl.full([CONFIG.queries], 0, tl.float32),
-    )
-    sums = _add_tiles(sums, view, share, keys, CONFIG.source, CONFIG)
-    if CONFIG.extra_source is not None:
-        sums = _add_tiles(sums, view, share, extra_keys, CONFIG.extra_source, CONFIG)
-    finish(call, share, sums, query, dim, CONFIG)
+    view = (queries, score_scale(call), place_queries(query, share, CONFIG)[0])
+    peak = tl.full([CONFIG.queries], NO_PEAK, tl.float32)
+    sums = _add_tiles((weighted, peak, tl.zeros_like(peak)), view, share, keys, SOURCE, CONFIG)
+    if EXTRA_SOURCE is not None:
+        sums = _add_tiles(sums, view, share, extra_keys, EXTRA_SOURCE, CONFIG)
+    for i in tl.static_range(len(weighted)):
+        dim = _dims(i * CONFIG.strip, CONFIG)
+        finish(call, share, (sums[0][i], sums[1], sums[2]), query, dim, CONFIG)
 
 
 @triton.jit
@@ -49,35 +66,52 @@ def _add_tiles(
     weighted, peak, total = sums
     queries, scale, row = view
     member = tl.arange(0, CONFIG.tile)
+    # Keys are found a tile ahead. Otherwise the lookups would use up the stages of the pipeline.
+    block, token = find_keys(keys, keys.first, member, SOURCE)
     for tile in range(keys.tiles):
         first = keys.first + tile * CONFIG.tile
-        block, token = find_keys(keys, first, member, SOURCE)
-        latent = _load_tile(keys.cache, block, token, SOURCE.cache, CONFIG.operand)
-        products = tl.dot(queries[0], latent.T)
-        if CONFIG.head_dim > 512:
-            found, column = (block[:, None], token[:, None]), tl.arange(0, 64)[None, :]
-            rope = load_rope(keys.cache, found, column, SOURCE.cache, CONFIG.operand)
-            products = tl.dot(queries[1], rope.T, products)
+        strips: tl.tuple = ()
+        products = tl.full([CONFIG.queries, CONFIG.tile], 0, tl.float32)
+        for i in tl.static_range(len(queries)):
+            strips += (_load_strip(keys.cache, block, token, i * CONFIG.strip, SOURCE, CONFIG),)
+            products = tl.dot(queries[i], strips[i].T, products)
 
-        weights, new_peak = weigh(
-            products * scale, peak, row, first + member, block >= 0, share, CONFIG
-        )
+        scores = products * scale + bias_of(block)[None, :]
+        weights, new_peak = weigh(scores, peak, row, first, member, share, CONFIG)
         decay = tl.exp2(peak - new_peak)
-        weighted = tl.dot(weights.to(CONFIG.operand), latent, weighted * decay[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, axis=1)
+        added: tl.tuple = ()
+        for i in tl.static_range(len(weighted)):
+            added += (tl.dot(weights.to(CONFIG.operand), strips[i], weighted[i] * decay[:, None]),)
+        weighted = added
+        block, token = find_keys(keys, first + CONFIG.tile, member, SOURCE)
     return weighted, peak, total
 
 
 @triton.jit
-def _load_tile(
-    cache: tl.tuple, block: tl.tensor, token: tl.tensor, CACHE: tl.constexpr, OPERAND: tl.constexpr
+def _dims(START: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    return tl.arange(START, min(START + CONFIG.strip, CONFIG.head_dim))[None, :]
+
+
+@triton.jit
+def _load_strip(
+    cache: tl.tuple,
+    block: tl.tensor,
+    token: tl.tensor,
+    START: tl.constexpr,
+    CACHE: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tl.tensor:
-    if CACHE.group > 0:
-        found = (block[:, None, None], token[:, None, None])
-        group = tl.arange(0, 512 // CACHE.group)[None, :, None]
-        column = tl.arange(0, CACHE.group)[None, None, :]
-        tile = load_latent(cache, found, group, column, CACHE, OPERAND).reshape(block.shape[0], 512)
+    """Zeros where there is no key: a weight of 0 would not silence a NaN."""
+    block, token, dim = block[:, None], token[:, None], _dims(START, CONFIG)
+    if CACHE.code_count <= START:
+        strip = tl.load(rope_at(cache, block, token, CACHE) + (dim - START), block >= 0, other=0.0)
     else:
-        found, dim = (block[:, None], token[:, None]), tl.arange(0, 512)[None, :]
-        tile = load_codes(cache, found, dim, block[:, None] >= 0, CACHE).to(OPERAND)
-    return tile
+        strip = tl.load(codes_at(cache, block, token, CACHE) + dim, block >= 0, other=0.0)
+        if CACHE.fp8 is not None and not CACHE.is_native:
+            FORMAT: tl.constexpr = CACHE.fp8
+            strip = fp8_to_half(strip, FORMAT)
+        if CACHE.group > 0:
+            scales = load_scales(cache, (block, token), START // CACHE.group, CACHE)
+            strip = strip.to(tl.float32) * scale_values(scales)
+    return strip.to(CONFIG.operand)

@@ -44,6 +44,7 @@ def check(target, layout, batch, heads=16, scoring=SCORING, q_dtype=None, **opti
     assert_matches(result, q, map(cache.gather, seen), scoring)
 
 
+@pytest.mark.every_body
 def test_golden_bfloat16(target):
     g = Golden("mla_dense_bf16", target.device)
     cache = LatentCache.from_blocks(LatentLayout(), g.k_cache.flatten(1).view(torch.uint8))
@@ -56,6 +57,7 @@ def test_golden_bfloat16(target):
 
 
 @pytest.mark.parametrize("name", ["mla_dense_fp8", "mla_dense_fp8_fnuz"])
+@pytest.mark.every_body
 def test_golden_fp8(target, name):
     g = Golden(name, target.device)
     layout = LatentLayout(format=f"fp8{str(g.kv_dtype)[12:]}", block_size=g.page_size)

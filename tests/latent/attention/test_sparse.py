@@ -72,6 +72,7 @@ def flash_mla_results(target, q, lists, scoring, peaks=False):
 @pytest.mark.parametrize(
     "name", ["mla_sparse_decode_656", "mla_v4_decode_ratio4", "mla_v4_decode_ratio128"]
 )
+@pytest.mark.every_body
 def test_golden_decode(target, name):
     g = Golden(name, target.device)
     sources = [
@@ -96,6 +97,7 @@ def test_golden_decode(target, name):
     torch.testing.assert_close(results.key_lse, expected, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.every_body
 def test_golden_prefill(target):
     g = Golden("mla_sparse_prefill_bf16", target.device)
     cache = LatentCache.from_blocks(LatentLayout(block_size=1), g.kv[:, 0].view(torch.uint8))
@@ -108,8 +110,9 @@ def test_golden_prefill(target):
 
 
 @pytest.mark.parametrize("format", TOKENS)
+@pytest.mark.every_body
 def test_every_format(target, format):
-    check(target, LatentLayout(format=format, block_size=24))
+    check(target, LatentLayout(format=format, block_size=24), [(1, 150)], k=140, split_kv=1)
 
 
 @pytest.mark.parametrize("heads", [1, 12, 32, 64, 96, 128])
@@ -137,6 +140,7 @@ def test_slots_laid_end_to_end(target):
 
 @pytest.mark.parametrize("split_kv", [1, 3])
 @pytest.mark.parametrize("is_selected", [True, False], ids=["top k", "all entries"])
+@pytest.mark.every_body
 def test_a_window_and_compressed_entries_share_one_softmax(target, is_selected, split_kv):
     batch = [(1, 300), (2, 131), (1, 3)]
     window, rows = random_batch(target, LatentLayout(format="bfloat16_512", block_size=16), batch)
@@ -169,6 +173,7 @@ def test_row_ends_as_lengths_skip_what_follows_a_selection(target):
     assert_matches(result, q, map(cache.gather, slots_of(cache, rows)))
 
 
+@pytest.mark.every_body
 def test_hostile_values_leave_no_buffer(kernel_target):
     target, huge = kernel_target, 2**31 - 1
     cache, rows = random_batch(target, LatentLayout(format="fp8_656"), [(4, 40)])
