@@ -14,6 +14,7 @@ from tests.support import ROOT
         "docs/client.md",
         "docs/kernels.md",
         "docs/latent-service.md",
+        "docs/latent.md",
         "docs/latent-writes.md",
         "docs/warmup.md",
         "docs/transport.md",

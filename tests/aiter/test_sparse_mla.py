@@ -102,7 +102,7 @@ ROTATION = {"inv_rope_positions": ints([0, 1, 9, 1]), "inv_rope_cos_sin_cache": 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"kv_buffer": torch.zeros(49, 512).to(FN)}, "last dimension of the cache.* is 512"),
+        ({"kv_buffer": torch.zeros(49, 528).to(FN)}, "last dimension of the cache.* is 528"),
         ({"kv_indices": ints([49] * 96)}, r"indices\[0\] is 49; it must be -1, or from 0 to 48"),
         ({"kv_indptr": ints([0, 1])}, "kv_indptr has shape .2.; dimension 0 must be 5 or more"),
         (

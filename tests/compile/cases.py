@@ -21,6 +21,7 @@ from tests.compile.calls import (
     UnplannedLogits,
 )
 from tests.compile.chips import CHIPS
+from tests.compile.latent import latent_calls
 from tests.compile.latent_writes import WRITER_CALLS
 from tests.compile.launches import Launch, launches_of
 from tests.compile.packed import PackedLengths
@@ -56,6 +57,7 @@ def _demanding() -> Iterator[Call]:
         )
     yield from (IndexWrite("fp8", shuffled=True), KVWrite(128, "fp8", token_scales=True), TopK())
     yield Copies()
+    yield from latent_calls(BACKENDS)
     yield from WRITER_CALLS
     yield from (PackedLengths(), PackedLengths(sharded=True))
     yield Gather("fp8", shuffled=True, huge=True)

@@ -11,7 +11,9 @@ from mqa_kernels.attention import triton_backend as attention
 from mqa_kernels.attention.settings import TileSettings
 from mqa_kernels.indexer import triton_backend as indexer
 from mqa_kernels.indexer.settings import LogitsSettings
+from mqa_kernels.latent import triton_backend as latent
 from mqa_kernels.latent import write_triton
+from mqa_kernels.latent.settings import LatentTile
 from mqa_kernels.launch import LaunchSettings
 from mqa_kernels.planning import triton_backend as planning
 from mqa_kernels.softmax import merging
@@ -75,6 +77,8 @@ class Launch:
         if self.reads_cache:
             return self.name, order, settings
         form = self.call if isinstance(self.call, Planning | WriterCall | PackedLengths) else None
+        if isinstance(self.config, merging.MergeConfig):
+            form = self.config.step
         return self.kernel.fn.__module__, self.name, settings, form
 
     @property
@@ -101,18 +105,48 @@ class Launch:
         return self.args[-2].block_size % self.config.tile == 0
 
 
+class LatentLaunch(Launch):
+    reads_cache = True
+    form = None
+    tile_within_block = False  # Each key is looked up alone.
+
+    @property
+    def name(self) -> str:
+        kind = self.kernel.__name__.removesuffix("_kernel")
+        return f"{self.backend} latent {kind}, {self.settings.queries} queries"
+
+    @property
+    def setting(self) -> Hashable:
+        return self.call, self.settings
+
+    @property
+    def operand(self) -> str:
+        return "f16" if self.call.format.startswith("float16") else "bf16"
+
+    def load_bytes(self, chip: Chip) -> int:
+        """As wide as a strip of 64 elements allows, if each thread takes its share."""
+        settings, itemsize = self.settings, self.call.cache().layout.token.dtype.itemsize
+        threads = settings.num_warps * chip.device.lanes
+        share = settings.tile * 64 * (itemsize if self.backend == "triton" else 1) // threads
+        # NVIDIA's compiler gives a thread as many FP8 values as make 16 bytes once converted.
+        is_halved = self.backend == "triton" and itemsize == 1 and not chip.device.is_amd
+        return min(8 if is_halved else 16, share)
+
+
 def launches_of(chip: Chip, call: Call) -> list[Launch]:
     """None, if the chip is not offered the call's back end."""
     launches: list[Launch] = []
 
     def record(kernel: Any, _grid: int, _: Device, settings: LaunchSettings, *args: Any) -> None:
-        launches.append(Launch(call, kernel, settings, args))
+        kind = LatentLaunch if isinstance(settings, LatentTile) else Launch
+        launches.append(kind(call, kernel, settings, args))
 
     with (
         mock.patch.object(Device, "of", return_value=chip.device),
         mock.patch.object(attention, "launch", record),
         mock.patch.object(indexer, "launch", record),
         mock.patch.object(planning, "launch", record),
+        mock.patch.object(latent, "launch", record),
         mock.patch.object(merging, "launch", record),
         mock.patch.object(packed_batch, "launch", record),
         mock.patch.object(copies, "launch", record),

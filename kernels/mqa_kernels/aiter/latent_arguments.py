@@ -21,6 +21,8 @@ _FORMATS: dict[tuple[torch.dtype, int], LatentFormat] = {
     (torch.float16, 512): "float16_512",
     (E4M3FN.dtype, 576): "fp8_e4m3fn",
     (E4M3FNUZ.dtype, 576): "fp8_e4m3fnuz",
+    (E4M3FN.dtype, 512): "fp8_512",
+    (E4M3FNUZ.dtype, 512): "fp8_512_fnuz",
     (E4M3FN.dtype, 656): "fp8_656",
     (E4M3FN.dtype, 584): "fp8_584",
     (E4M3FNUZ.dtype, 584): "fp8_584_fnuz",
@@ -38,7 +40,8 @@ def wrap_latent_cache(name: str, cache: torch.Tensor, q: torch.Tensor) -> Latent
         check_shape(name, cache.shape, ("num_blocks", "block_size", 1, "width"))
     dtype, width = cache.dtype, cache.shape[-1]
     if dtype in (torch.uint8, torch.int8):
-        flavour = E4M3FN.dtype if width != 576 else q.dtype if q.dtype in FP8_BY_DTYPE else None
+        flavour = q.dtype if q.dtype in FP8_BY_DTYPE else None
+        flavour = flavour if width in (512, 576) else E4M3FN.dtype
         dtype = as_fp8(name, cache.view(torch.uint8), flavour).dtype
     check_choice(f"the dtype of {name}", dtype, dict.fromkeys(x for x, _ in _FORMATS))
     widths = [own for kind, own in _FORMATS if kind == dtype]

@@ -1,6 +1,10 @@
-"""Launch settings of the latent attention kernels, by architecture."""
+"""Launch settings of the latent attention kernels, by architecture.
 
-from dataclasses import dataclass
+They were chosen from the compilers' reports: native matrix instructions, few or no spills, and
+shared memory that fits. None has been timed.
+"""
+
+from dataclasses import dataclass, replace
 
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.latent_layout import LatentLayout
@@ -34,15 +38,36 @@ class LatentSettings:
 
 def latent_settings(device: Device, layout: LatentLayout, backend: Backend) -> LatentSettings:
     if backend == "gluon_hopper":
+        # Its three warpgroups start with equal shares of the register file.
         options = (("maxnreg", 168),)
         only = LatentTile(queries=64, tile=64, backend=backend, compiler_options=options)
         return LatentSettings(only, only)
     if backend == "gluon":
-        narrow = LatentTile(queries=16, tile=32, backend=backend)
-        return LatentSettings(narrow, LatentTile(queries=64, tile=32, backend=backend))
-    if device.is_amd:
-        options = (("matrix_instr_nonkdim", 16),) if device.lanes == 64 else ()
-        narrow = LatentTile(queries=16, tile=32, compiler_options=options)
-        return LatentSettings(narrow, LatentTile(queries=32, tile=32, compiler_options=options))
+        return _gluon(device)
+    return _amd(device) if device.is_amd else _nvidia(device, layout)
+
+
+def _gluon(device: Device) -> LatentSettings:
+    narrow = LatentTile(queries=16, tile=64, backend="gluon")
+    if device.arch == "gfx942":  # 64 keys would take 72 KiB.
+        narrow = replace(narrow, tile=32, overhead_tiles=4)
+    elif device.lanes == 32:  # With half the lanes, a wave needs twice the registers for queries.
+        narrow = replace(narrow, tile=32 if device.arch == "sm_90" else 64, num_warps=8)
+    return LatentSettings(narrow, replace(narrow, queries=32 if device.lanes == 32 else 64))
+
+
+def _nvidia(device: Device, layout: LatentLayout) -> LatentSettings:
+    narrow = LatentTile(queries=16, tile=32, num_warps=8, num_stages=2, overhead_tiles=4)
+    wide = replace(narrow, queries=32)
+    if device.arch != "sm_90":  # Some have only 99 KiB of shared memory.
+        return LatentSettings(narrow, wide)
+    if layout.fp8:
+        return LatentSettings(replace(narrow, num_stages=3), wide)
     narrow = LatentTile(queries=16, tile=64, num_stages=3)
-    return LatentSettings(narrow, LatentTile(queries=64, tile=32, num_warps=8, num_stages=2))
+    return LatentSettings(narrow, replace(wide, queries=64))
+
+
+def _amd(device: Device) -> LatentSettings:
+    options = (("matrix_instr_nonkdim", 16),) if device.lanes == 64 else ()
+    narrow = LatentTile(queries=16, tile=32, strip=64, overhead_tiles=4, compiler_options=options)
+    return LatentSettings(narrow, replace(narrow, queries=32))

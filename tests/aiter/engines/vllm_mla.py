@@ -76,7 +76,7 @@ def verify_in_segments():
     return batch.case(call, *batch.attention(batch.keys(), **batch.descales))
 
 
-@case(bf16=("bfloat16", BF16), fp8=("fp8_e4m3fn", FN))
+@case(bf16=("bfloat16", BF16), fp8=("fp8_e4m3fn", FN), v4_fp8=("fp8_512", FN))
 def sparse_over_plain_rows(format, q_dtype):
     batch = Sparse(Lists(format), q_dtype=q_dtype, heads=8)
 

@@ -42,7 +42,7 @@ def _words(
 ) -> gl.tensor:
     """Pointers to the words of a strip."""
     block, token = found[0][:, None], found[1][:, None]
-    if STRIP * 64 < CACHE.code_count:
+    if CACHE.code_count > STRIP * 64:
         start = codes_at(cache, block, token, CACHE) + STRIP * 64
     else:
         start = rope_at(cache, block, token, CACHE)
