@@ -18,7 +18,7 @@ INDICES = torch.zeros(1, 64, dtype=torch.int64)
 @dataclass(frozen=True)
 class LatentCall(_CacheCall):
     format: str
-    """The name "fp8" stands for the device's own flavour with one scale, and "foreign" the other."""
+    """Or fp8 for the device's own flavour with one scale, or foreign for the other."""
     heads: int = 16
     block_size: int = 64
     huge: bool = True
