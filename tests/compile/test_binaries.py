@@ -41,7 +41,7 @@ def faults(chip, launch, binary):
     native = chip.matrix[launch.operand]
     if not binary.matrix or not all(re.fullmatch(native, name) for name in binary.matrix):
         yield f"multiplies with {binary.matrix}, not {native}"
-    if launch.backend == "gluon" and launch.call.element == "fp4":
+    if launch.backend == "gluon" and launch.operand == "fp4":
         # Its keys are loaded as words. A byte is a scale, whose load took its neighbour's line.
         binary = replace(binary, cache_loads=[n for n in binary.cache_loads if n > 1])
     if (binary.load_bytes or 0) < (wide := launch.load_bytes(chip)):
