@@ -47,7 +47,6 @@ class ListArgs(NamedTuple):
 
     cache: CacheArgs
     indices: torch.Tensor | None
-    lengths: torch.Tensor | None
     offsets: torch.Tensor | None
     rows: torch.Tensor | None
     tables: torch.Tensor | None
@@ -131,10 +130,10 @@ def sparse(
     ]
     kernel, body, config = _program(sparse_kernel, q, sources, settings, device)
     call = _call_args(results, q, scoring, rows * splits * (splits > 1))
-    keys = _list_args(lists[0], sources[0], rows)
-    extra_keys, extra_source = (None, *[0] * 6), None
+    keys = _list_args(lists[0], sources[0], results.lse)
+    extra_keys, extra_source = (None, *[0] * 7), None
     if len(lists) > 1:
-        extra_keys, extra_source = _list_args(lists[1], sources[1], rows), sources[1]
+        extra_keys, extra_source = _list_args(lists[1], sources[1], results.lse), sources[1]
     step = rows_per_chunk(keys_per_row * pair_flops(heads, layout), device) if pause else rows
     for first in range(0, max(1, rows), max(1, step)):
         if first and pause:
@@ -193,16 +192,18 @@ def _call_args(
     )
 
 
-def _list_args(keys: KeyList, source: Source, rows: int) -> tuple[Any, ...]:
+def _list_args(keys: KeyList, source: Source, lse: torch.Tensor) -> tuple[Any, ...]:
     """Integers stay outside the tuple, within which Triton would compile anew for some values."""
     indices, lengths, offsets = keys.indices, keys.lengths, keys.offsets
     work = keys.plan and next(keys.plan.work())
     if indices is not None:
         indices = with_contiguous_rows(indices) if offsets is None else indices.contiguous()
+    limits = lse.view(torch.int32), 0, 0  # With a stand-in, one binary serves with and without.
+    if lengths is not None:
+        limits = lengths, len(lse) // max(1, len(lengths)), lengths.stride(0)
     tensors = ListArgs(
         CacheArgs.of(keys.cache, source),
         indices,
-        lengths,
         None if offsets is None else offsets.contiguous(),
         work.rows if work else None,
         work.tables if work else None,
@@ -211,6 +212,6 @@ def _list_args(keys: KeyList, source: Source, rows: int) -> tuple[Any, ...]:
         tensors,
         keys.cache.num_blocks,
         *((0, 0) if indices is None else (indices.shape[-1], indices.stride(0))),
-        *((1, 0) if lengths is None or not rows else (rows // len(lengths), lengths.stride(0))),
+        *limits,
         work.tables.shape[1] if work else 0,
     )

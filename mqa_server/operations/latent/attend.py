@@ -60,7 +60,7 @@ def _listed_job(checked: LatentCall, call: Call, server: Resources) -> Job:
     listed = Listed.of(call, count, lambda step: rows_of(step, server.limits, count, None))
     plan = checked.sparse_plan(listed.k)
     return checked.attention_job(
-        plan, lambda inputs: attend_to(listed.on_device(inputs), inputs), listed
+        plan, lambda inputs: attend_to(listed.keys(inputs.own, inputs), inputs), listed
     )
 
 

@@ -14,7 +14,7 @@ from mqa_kernels.latent.call import check_latent_queries
 from mqa_kernels.latent.plan import check_heads
 from mqa_kernels.planning.plan import Plan
 from mqa_kernels.softmax.results import output_dtype
-from mqa_server.engine.job import SELECTION, Inputs, Job
+from mqa_server.engine.job import SELECTION, Inputs, Job, Operands
 from mqa_server.engine.staging import Bytes, TensorType
 from mqa_server.operations.call import (
     Call,
@@ -92,16 +92,19 @@ def scoring_of(inputs: Inputs) -> LatentScoring:
     )
 
 
-def attend_to(indices: torch.Tensor, inputs: Inputs) -> Attention:
-    """The host has checked the indices, or the server has made them."""
-    cache, plan, _ = inputs.own
-    keys = KeyList(cache, indices, plan=plan, skips_outside=True)
+def attend_to(keys: KeyList, inputs: Inputs) -> Attention:
     q, scoring = inputs.tensors["q"], scoring_of(inputs)
     return mqa_kernels.attend_sparse(q, keys, scoring, between_runs=inputs.pause)
 
 
 def attend_to_selection(inputs: Inputs) -> Attention:
-    return attend_to(inputs.tensors[SELECTION], inputs)
+    return attend_to(selected_keys(inputs.own, inputs), inputs)
+
+
+def selected_keys(operands: Operands, inputs: Inputs) -> KeyList:
+    """A selection's padding comes last, so a row with fewer than k keys can stop early."""
+    (cache, plan, _), indices = operands, inputs.tensors[SELECTION]
+    return KeyList(cache, indices, plan=plan, lengths=plan.row_ends, skips_outside=True)
 
 
 def _layer_data(layout: LatentLayout, listed: Listed | None, call: Call) -> dict[str, Bytes]:

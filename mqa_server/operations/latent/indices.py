@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from mqa_kernels import InvalidArgument, Rows
+from mqa_kernels import InvalidArgument, KeyList, Rows
 from mqa_kernels.checks import check_tensor
 from mqa_kernels.planning.device_rows import INDEX_DTYPES
-from mqa_server.engine.job import Inputs
+from mqa_server.engine.job import Inputs, Operands
 from mqa_server.engine.staging import Array, Bytes, TensorType
 from mqa_server.operations.call import Call, Step
 
@@ -35,9 +34,10 @@ class Listed(NamedTuple):
         _check_indices(copy.array(), self.rows_of(call.step))
         return copy.data
 
-    def on_device(self, inputs: Inputs) -> torch.Tensor:
+    def keys(self, operands: Operands, inputs: Inputs) -> KeyList:
         """The kernel that has passed its self-check is the one for int32."""
-        return inputs.tensors["indices"].int()
+        indices = inputs.tensors["indices"].int()
+        return KeyList(operands.cache, indices, plan=operands.plan, skips_outside=True)
 
 
 def _check_indices(indices: Array, rows: Rows) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ import mqa_kernels
 from mqa_kernels import MAX_CONTEXT, InvalidArgument, KeyList, SparsePlan
 from mqa_kernels.checks import FLOAT_DTYPES, check_choice, check_int
 from mqa_kernels.conformance.latent.variants import SparseVariant
+from mqa_kernels.conformance.placement import pool_placement
 from mqa_kernels.formats.latent_layout import VALUE_DIM
 from mqa_kernels.latent.rotation import HADAMARD_DIM
 from mqa_kernels.planning.batch import BatchShape
@@ -18,6 +20,7 @@ from mqa_server.operations.compressor import CompressorSpec
 from mqa_server.operations.family import KernelOperation
 from mqa_server.operations.indexer import IndexSpec, Select, count_nans
 from mqa_server.operations.latent.cache import LatentSpec
+from mqa_server.operations.latent.call import selected_keys
 from mqa_server.operations.latent.compression import ENTRIES, INDEX, compressor_job, other_cache
 from mqa_server.operations.latent.entries import Entries
 from mqa_server.operations.latent.indices import Listed
@@ -65,7 +68,13 @@ class V4Attend(KernelOperation):
         # Rounded, so that the steps of a decode keep one graph.
         every = BatchShape.of(checked.rows, checked.layout.block_size, None).max_keys // state.ratio
         count = self.k or (listed.k if listed else every)
-        plan = self._plan(checked, count, spec, has_index or listed is not None)
+        plan = self._plan(
+            checked,
+            count,
+            extra_layout=spec.block_layout,
+            extra_placement=pool_placement(cache.pool, server.device),
+            extra_is_listed=has_index or listed is not None,
+        )
         own = checked.attention_job(plan, checked.attention(partial(_entry_list, listed)), listed)
         read = entries.reading(call, cache, plan)
         compress = compressor_job(call, server, ENTRIES, entries, cache, read)
@@ -96,18 +105,9 @@ class V4Attend(KernelOperation):
         if {"index", "indices"} <= given:
             raise InvalidArgument("index and indices are set; a call takes only one of them")
 
-    def _plan(
-        self,
-        checked: WindowCall,
-        entries: int,
-        spec: LatentSpec | None = None,
-        is_listed: bool = False,
-    ) -> SparsePlan:
+    def _plan(self, checked: WindowCall, entries: int, **extra_traits: Any) -> SparsePlan:
         """The window's. Its split is for the entries too, of which a row sees about so many."""
-        extra = None if spec is None else spec.block_layout
-        variant = SparseVariant(
-            **checked.traits, is_listed=False, extra_layout=extra, extra_is_listed=is_listed
-        )
+        variant = SparseVariant(**checked.traits, is_listed=False, **extra_traits)
         keys = min(self.window + entries, MAX_CONTEXT)
         return checked.plan(mqa_kernels.plan_sparse, variant, keys, k=keys, window=self.window)
 
@@ -140,6 +140,7 @@ class V4Attend(KernelOperation):
 
 
 def _entry_list(listed: Listed | None, inputs: Inputs) -> KeyList:
-    cache, plan, _ = inputs.caches["entries"]
-    indices = listed.on_device(inputs) if listed else inputs.tensors.get(SELECTION)
-    return KeyList(cache, indices, plan=plan, skips_outside=True)
+    entries = inputs.caches["entries"]
+    if SELECTION in inputs.tensors:
+        return selected_keys(entries, inputs)
+    return listed.keys(entries, inputs) if listed else KeyList(entries.cache, plan=entries.plan)

@@ -57,12 +57,10 @@ class _Source(NamedTuple):
 
 def sparse_check(variant: SparseVariant, device: Device) -> Check:
     rng, shapes = Rng(), (_brief if device.arch == "cpu" else _thorough)(variant)
-    kinds = [(variant.layout, variant.is_listed), (variant.extra_layout, variant.extra_is_listed)]
-    sources = [
-        _source(replace(variant, layout=layout), is_listed, shapes, rng)
-        for layout, is_listed in kinds
-        if layout
-    ]
+    sources = [_source(variant, variant.is_listed, shapes, rng)]
+    if variant.extra_layout:
+        extra = replace(variant, layout=variant.extra_layout, placement=variant.extra_placement)
+        sources.append(_source(extra, variant.extra_is_listed, shapes, rng))
     q = variant.queries(sum(shapes.new_rows), rng)
     seen = map(torch.cat, zip(*(source.seen for source in sources), strict=True))
     right = reference_latent(q, seen, variant.scoring("cpu"))
@@ -79,8 +77,8 @@ def sparse_check(variant: SparseVariant, device: Device) -> Check:
         sent, scoring = q.to(device.torch_device), variant.scoring(device.torch_device)
         accuracies = []
         for split_kv in shapes.splits:
-            keys, *extra = (key_list(source, backend, split_kv) for source in sources)
-            out, extra_keys = nans_for(sent, backend), next(iter(extra), None)
+            keys, *others = (key_list(source, backend, split_kv) for source in sources)
+            out, extra_keys = nans_for(sent, backend), next(iter(others), None)
             found = mqa.attend_sparse(sent, keys, scoring, extra_keys=extra_keys, out=out)
             accuracies.append(_compare(f"SplitKV {split_kv}", found, right))
         return max(accuracies)

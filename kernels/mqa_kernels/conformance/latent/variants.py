@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from mqa_kernels import LatentCache, LatentLayout, LatentScoring, write_latent
+from mqa_kernels.conformance.placement import Placement
 from mqa_kernels.conformance.samples import CacheKind, Rng, Sample
 from mqa_kernels.conformance.variants import ReadVariant
 
@@ -52,6 +53,7 @@ class SparseVariant(LatentVariant):
     is_listed: bool = True
     """Otherwise a row attends to its whole range."""
     extra_layout: LatentLayout | None = None
+    extra_placement: Placement = "pool"
     extra_is_listed: bool = False
 
     @property

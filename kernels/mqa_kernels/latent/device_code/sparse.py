@@ -1,5 +1,7 @@
 """Sparse latent attention: a fixed grid of rows, splits and groups of heads."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 
@@ -13,7 +15,7 @@ MAX_ENTRIES = tl.constexpr(2**30)
 """In one row's list, so that the numbers of its last tile fit in int32."""
 
 
-@kernel
+@partial(kernel, unaligned=["lengths", "extra_lengths"])
 def sparse_kernel(
     call: tl.tuple,
     first_row: tl.int32,
@@ -22,7 +24,8 @@ def sparse_kernel(
     num_blocks: tl.int32,
     width: tl.int64,  # The last dimension of the indices.
     index_stride: tl.int64,
-    rows_per_length: tl.int32,
+    lengths: tl.tensor,
+    rows_per_length: tl.int32,  # 0 if there are no lengths.
     length_stride: tl.int64,
     table_width: tl.int64,
     # The same again, if there is a second list.
@@ -30,6 +33,7 @@ def sparse_kernel(
     extra_num_blocks: tl.int32,
     extra_width: tl.int64,
     extra_index_stride: tl.int64,
+    extra_lengths: tl.tensor,
     extra_rows_per_length: tl.int32,
     extra_length_stride: tl.int64,
     extra_table_width: tl.int64,
@@ -43,13 +47,13 @@ def sparse_kernel(
     row, split = first_row + task // splits, task % splits
     share = Share(row, row * 0 + 1, group * CONFIG.queries, row, row, row * splits + split, splits)
 
-    sizes = (num_blocks, width, index_stride, rows_per_length, length_stride, table_width)
+    sizes = (num_blocks, width, index_stride, lengths, rows_per_length, length_stride, table_width)
     keys = _keys_of(listed, sizes, row, SOURCE, CONFIG.tile)
     extra_keys, tiles = keys, keys.tiles
     if EXTRA_SOURCE is not None:
         extra_sizes = (
             extra_num_blocks, extra_width, extra_index_stride,
-            extra_rows_per_length, extra_length_stride, extra_table_width,
+            extra_lengths, extra_rows_per_length, extra_length_stride, extra_table_width,
         )  # fmt: skip
         extra_keys = _keys_of(extra_listed, extra_sizes, row, EXTRA_SOURCE, CONFIG.tile)
         tiles += extra_keys.tiles
@@ -67,7 +71,7 @@ def _keys_of(
     listed: tl.tuple, sizes: tl.tuple, row: tl.tensor, SOURCE: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """All of a row's keys. No value in the caller's tensors can lead outside the list."""
-    num_blocks, width, index_stride, rows_per_length, length_stride, table_width = sizes
+    num_blocks, width, index_stride, lengths, rows_per_length, length_stride, table_width = sizes
     if SOURCE.is_paged:
         line = load_row(listed.rows, row, row >= 0)
         table, low, high = listed.tables + line.sequence * table_width, line.start, line.end
@@ -83,9 +87,8 @@ def _keys_of(
         else:
             offset = _clamp(tl.load(listed.offsets + row), width)
             count = _clamp(tl.load(listed.offsets + row + 1), width) - offset
-        if listed.lengths is not None:
-            length = tl.load(listed.lengths + row // rows_per_length * length_stride)
-            count = tl.minimum(count, length)
+        own = row // tl.maximum(rows_per_length, 1) * length_stride
+        count = tl.minimum(count, tl.load(lengths + own, rows_per_length > 0, other=MAX_ENTRIES))
         entries, start = listed.indices + offset, row * 0
         stop = _clamp(count, MAX_ENTRIES).to(tl.int32)
     tiles = (stop - start + TILE - 1) // TILE
