@@ -9,7 +9,7 @@ import numpy as np
 from mqa_client.calling import typed_errors
 from mqa_client.errors import InvalidArgument
 from mqa_client.outputs import on_device
-from mqa_client.results import AttendResult, SelectResult
+from mqa_client.results import AttendResult, LatentResult, SelectAttendResult, SelectResult
 from mqa_client.splitting import ContextSplit
 from mqa_client.wire.tensors import Array, TensorLike, as_array, is_torch
 
@@ -26,7 +26,7 @@ class MergedTopK:
 @dataclass(frozen=True, kw_only=True)
 class MergedAttention:
     output: Array
-    """`[rows, heads, head_dim]`, of the parts' dtype."""
+    """Of the parts' shape and dtype."""
     lse: Array
     """float32 `[rows, heads]`: the natural log of the denominator, sink included."""
 
@@ -54,7 +54,7 @@ def merge_top_k(results: Iterable[SelectResult | MergedTopK], split: ContextSpli
 
 
 def merge_attention(
-    results: Iterable[AttendResult | MergedAttention],
+    results: Iterable[AttendResult | LatentResult | MergedAttention],
     split: ContextSplit,
     *,
     sinks: TensorLike | None = None,
@@ -62,10 +62,17 @@ def merge_attention(
     """Attention over the whole context. Windows and ALiBi do not split.
 
     Args:
-        results: one for each part of `split`, all with `return_lse`.
+        results: one for each part of `split`, all with `return_lse`. For sparse attention, each
+            part's `indices` are its share of the merged top k, as `split.to_part` gives it.
         sinks: `[heads]`. Give them here and not to the parts, which would each count them.
     """
-    parts = _checked_parts(results, split, AttendResult, MergedAttention)
+    parts = _checked_parts(results, split, AttendResult, LatentResult, MergedAttention)
+    for n, part in enumerate(parts):
+        if isinstance(part, SelectAttendResult):
+            raise InvalidArgument(
+                f"results[{n}] is from a call that chooses among its own part's keys; it must be "
+                "from attend, with that part's share of the indices that merge_top_k gives"
+            )
     outputs, lses = _field_of_each(parts, "output"), _field_of_each(parts, "lse")
     if sinks is not None:
         lses.append(_sink_logits(sinks, lses[0].shape))

@@ -77,14 +77,15 @@ def random_tokens(*shape):
 class Shard:
     """One part of every sequence, in a new cache on one server."""
 
-    def __init__(self, client, split, part, keys, values=None, **spec):
+    def __init__(self, client, split, part, keys, values=None, *, is_latent=False, **spec):
         self.split, self.part = split, part
         spec |= {"layers": 1, "num_blocks": TABLES.size, "block_size": BLOCK}
         local = split.to_part(part, np.tile(np.arange(LENS.max()), (len(LENS), 1)))
         own = local >= 0
         slots = (np.take_along_axis(TABLES, local // BLOCK, axis=1) * BLOCK + local % BLOCK)[own]
         if values is None:
-            self.cache = client.create_index_cache(next(NAMES), **spec)
+            create = client.create_latent_cache if is_latent else client.create_index_cache
+            self.cache = create(next(NAMES), **spec)
             self.cache.write(layer=0, keys=keys[own], slots=slots)
         else:
             self.cache = client.create_kv_cache(next(NAMES), kv_heads=2, head_dim=64, **spec)
@@ -182,6 +183,50 @@ def test_attention_equals_one_servers(pods, alone, split, ends, stored, q_dtype,
     for sinks in (None, torch.randn(HEADS) + 4):
         merged = merge_attention(results, split, sinks=sinks)
         assert_same_attention(merged, whole.attend(ends, **query, sinks=sinks))
+
+
+def latent_query(rows):
+    return {"q": torch.randn(rows, HEADS, 576).bfloat16(), "softmax_scale": 0.05}
+
+
+@every_split
+@every_batch
+@pytest.mark.parametrize("format", ["bfloat16", "fp8_656"])
+def test_dense_and_sparse_latent_attention_equal_one_servers(pods, alone, split, ends, format):
+    keys, index_keys, spec = random_tokens(576), random_tokens(128), {"format": format}
+    shards, index_shards = (
+        spread(pods, split, keys, is_latent=True, **spec),
+        spread(pods, split, index_keys),
+    )
+    whole = Shard(alone, WHOLE, 0, keys, is_latent=True, **spec)
+    index = Shard(alone, WHOLE, 0, index_keys).cache
+    query, choice = latent_query(ends.size), index_query(ends.size, 24)
+
+    dense = [shard.attend(ends, **query) for shard in shards]
+    chosen = merge_top_k([shard.select(ends, **choice) for shard in index_shards], split).indices
+    sparse = [x.attend(ends, **query, indices=split.to_part(x.part, chosen)) for x in shards]
+
+    layer = {"index_q": choice.pop("q"), **choice, **query, **whole.batch(ends)}
+    for sinks in (None, torch.randn(HEADS) + 4):
+        expected = whole.attend(ends, **query, sinks=sinks)
+        assert_same_attention(merge_attention(dense, split, sinks=sinks), expected)
+        expected = whole.cache.select_attend(
+            index, **layer, sinks=sinks, return_lse=True, return_indices=True
+        )
+        np.testing.assert_array_equal(chosen, expected.indices)
+        assert_same_attention(merge_attention(sparse, split, sinks=sinks), expected)
+
+
+def test_parts_that_each_made_their_own_selection_do_not_merge(pods):
+    split, choice = SPLITS["blocks"], index_query(len(LENS), 24)
+    layer = {"index_q": choice.pop("q"), **choice, **latent_query(len(LENS)), "return_lse": True}
+    shards = spread(pods, split, random_tokens(576), is_latent=True)
+    results = [
+        shard.cache.select_attend(index.cache, **layer, **shard.batch(LENS))
+        for shard, index in zip(shards, spread(pods, split, random_tokens(128)), strict=True)
+    ]
+    with pytest.raises(InvalidArgument, match=r"results\[0\] .* its own part's keys"):
+        merge_attention(results, split)
 
 
 def test_merged_results_merge_again(pods, alone):
