@@ -14,7 +14,8 @@ import numpy as np
 import psutil
 import torch
 
-from mqa_server.cli.workload import PATHS, Shape, Workload, connect, temporary_workload
+from mqa_server.cli.shape import Shape
+from mqa_server.cli.workload import PATHS, Workload, connect, temporary_workload
 
 DECODE = Shape(operation="select", batch=16, context=32768)
 CLIENTS = (1, 2, 4)

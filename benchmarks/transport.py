@@ -23,8 +23,9 @@ from benchmarks.processes import ServerProcess, running_echo
 from mqa_kernels import Device, DeviceSlots, IndexLayout, write_index_keys, write_kv
 from mqa_kernels.staging.copies import Signals, copy_in, copy_out
 from mqa_server import Config, Server
+from mqa_server.cli.shape import Shape
 from mqa_server.cli.tune import ANSWERS
-from mqa_server.cli.workload import PATHS, Shape, connect, temporary_workload
+from mqa_server.cli.workload import PATHS, connect, temporary_workload
 
 SHAPES = {
     f"{operation}, {batch} × {context // 1024}K": Shape(

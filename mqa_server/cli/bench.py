@@ -20,8 +20,10 @@ from mqa_client import Client, MqaError, Timings
 from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_choice
 from mqa_server.cli import common, workload
+from mqa_server.cli import shape as options
 from mqa_server.cli.common import AddressOption, exit_on
-from mqa_server.cli.workload import Shape, Workload
+from mqa_server.cli.shape import Shape
+from mqa_server.cli.workload import Workload
 
 STAGES = tuple(field.name for field in fields(Timings))
 
@@ -58,19 +60,21 @@ def bench(
     layers: Annotated[int, typer.Option(help="The cache's layers, and the calls in a step.")] = 8,
     append: Annotated[bool, typer.Option(help="Write the new keys in every call.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    operation: workload.Operation = Shape.operation,
-    format: workload.Format = None,
-    layout: workload.Layout = Shape.layout,
-    heads: workload.Heads = Shape.heads,
-    kv_heads: workload.KVHeads = Shape.kv_heads,
-    head_dim: workload.HeadDim = None,
-    block_size: workload.BlockSize = None,
-    token_scales: workload.TokenScales = False,
-    k: workload.TopK = Shape.k,
-    window: workload.Window = None,
-    next_n: workload.NextN = Shape.next_n,
-    batch: workload.Batches = None,
-    context: workload.Contexts = None,
+    operation: options.Operation = Shape.operation,
+    format: options.Format = None,
+    layout: options.Layout = Shape.layout,
+    heads: options.Heads = Shape.heads,
+    kv_heads: options.KVHeads = Shape.kv_heads,
+    head_dim: options.HeadDim = None,
+    block_size: options.BlockSize = None,
+    token_scales: options.TokenScales = False,
+    index_format: options.IndexFormat = None,
+    index_heads: options.IndexHeads = Shape.index_heads,
+    k: options.TopK = Shape.k,
+    window: options.Window = None,
+    next_n: options.NextN = Shape.next_n,
+    batch: options.Batches = None,
+    context: options.Contexts = None,
     token_file: common.TokenFile = None,
     ca_file: common.CaFile = None,
     cert_file: common.CertFile = None,
@@ -82,7 +86,7 @@ def bench(
     access = common.access_of(command.params)
     with exit_on(*errors), common.interrupt_on_sigterm(), Client(address, **access) as client:
         check_choice("path", path, workload.PATHS)
-        shapes = workload.shapes_of(command.params)
+        shapes = options.shapes_of(command.params)
         device = client.info().device_name
         connect, results = partial(workload.connect, address, path, **access), []
         for shape in shapes:

@@ -17,13 +17,14 @@ from mqa_client.wire.tensors import Array
 from mqa_kernels import MAX_SPLIT_KV, Backend, InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_server.cli import common, workload
+from mqa_server.cli import shape as options
 from mqa_server.cli.common import AddressOption, check_output, exit_on
-from mqa_server.cli.workload import Shape, Workload
+from mqa_server.cli.shape import OPERATIONS, Shape
+from mqa_server.cli.workload import Workload
 from mqa_server.config.tuning import Key, TuningTable, bucket
-from mqa_server.operations.families import KERNELS
 
 SPLITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-ANSWERS = {name: KERNELS[name][1].answer for name in workload.OPERATIONS}
+ANSWERS = {name: kind.operation.answer for name, kind in OPERATIONS.items()}
 
 
 class Disagreement(Exception):
@@ -46,19 +47,21 @@ def tune(
     ] = None,
     warmup: Annotated[int, typer.Option(min=1, help="Untimed calls for each choice.")] = 3,
     repeats: Annotated[int, typer.Option(min=1, help="Timed calls for each choice.")] = 15,
-    operation: workload.Operation = Shape.operation,
-    format: workload.Format = None,
-    layout: workload.Layout = Shape.layout,
-    heads: workload.Heads = Shape.heads,
-    kv_heads: workload.KVHeads = Shape.kv_heads,
-    head_dim: workload.HeadDim = None,
-    block_size: workload.BlockSize = None,
-    token_scales: workload.TokenScales = False,
-    k: workload.TopK = Shape.k,
-    window: workload.Window = None,
-    next_n: workload.NextN = Shape.next_n,
-    batch: workload.Batches = None,
-    context: workload.Contexts = None,
+    operation: options.Operation = Shape.operation,
+    format: options.Format = None,
+    layout: options.Layout = Shape.layout,
+    heads: options.Heads = Shape.heads,
+    kv_heads: options.KVHeads = Shape.kv_heads,
+    head_dim: options.HeadDim = None,
+    block_size: options.BlockSize = None,
+    token_scales: options.TokenScales = False,
+    index_format: options.IndexFormat = None,
+    index_heads: options.IndexHeads = Shape.index_heads,
+    k: options.TopK = Shape.k,
+    window: options.Window = None,
+    next_n: options.NextN = Shape.next_n,
+    batch: options.Batches = None,
+    context: options.Contexts = None,
     token_file: common.TokenFile = None,
     ca_file: common.CaFile = None,
     cert_file: common.CertFile = None,
@@ -70,7 +73,7 @@ def tune(
     access = common.access_of(command.params)
     with exit_on(*errors), common.interrupt_on_sigterm(), Client(address, **access) as client:
         # Of the shapes that share an entry, the largest is measured.
-        shapes = {_key(shape): shape for shape in workload.shapes_of(command.params)}
+        shapes = {_key(shape): shape for shape in options.shapes_of(command.params)}
         splits = [check_int("split_kv", split, 1, MAX_SPLIT_KV) for split in split_kv or SPLITS]
         choices = _choices(operation, splits)
         arch = client.info().arch
@@ -99,12 +102,12 @@ def tune(
 
 def _key(shape: Shape) -> Key:
     sizes = bucket(shape.rows), bucket(shape.longest)
-    return Key(shape.operation, shape.spec, shape.heads, *sizes)
+    return Key(shape.kind.tuned_as, shape.spec, shape.heads, *sizes)
 
 
 def _choices(operation: str, splits: list[int]) -> list[dict[str, Any]]:
     """The default comes first. It is sent explicitly, to override the server's tuning table."""
-    schedules = [{"schedule": name} for name in KERNELS[operation][1].schedules]
+    schedules = [{"schedule": name} for name in OPERATIONS[operation].operation.schedules]
     return [*schedules, *({"split_kv": split} for split in sorted(set(splits)))]
 
 
@@ -136,13 +139,15 @@ def _sweep(
                 f"disagrees with {other} in row {wrong[0]}; no table was written"
             )
         seconds = median(load.call(**choice).timings.kernel for _ in range(repeats))
-        trials.append(Trial(choice, seconds, result.backend))
+        # Listed keys are split no further than their tiles, so a larger value may not have run.
+        ran = {"split_kv": result.split_kv} if "split_kv" in choice else choice
+        trials.append(Trial(ran, seconds, result.backend))
     return trials
 
 
 def differing_rows(operation: str, actual: Array, expected: Array) -> Array:
     """An operation without a tolerance must agree bit for bit."""
-    if not (tolerance := KERNELS[operation][1].tolerance):
+    if not (tolerance := OPERATIONS[operation].operation.tolerance):
         return np.flatnonzero((actual.view(np.int32) != expected.view(np.int32)).any(axis=1))
     actual, expected = (x.astype(np.float64).reshape(len(x), -1) for x in (actual, expected))
     error, size = np.linalg.norm(actual - expected, axis=1), np.linalg.norm(expected, axis=1)

@@ -1,103 +1,28 @@
-"""Decode calls of a given shape on a temporary cache of random data, for `tune` and `bench`."""
+"""Decode calls of a given shape on temporary caches of random data, for `tune` and `bench`."""
 
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
-import typer
 
 from mqa_client import Client, Limits, NotFound
 from mqa_client.wire.tensors import Array
-from mqa_kernels import MAX_K, InvalidArgument
 from mqa_kernels.checks import check_choice, check_int
-from mqa_server.caches.spec import Spec
+from mqa_server.cli.shape import Shape
 from mqa_server.engine.staging import numpy_dtype
-from mqa_server.operations.families import KERNELS
 from mqa_server.operations.family import CallShape
+from mqa_server.operations.latent.select_attend import INDEX_NAMES
 
-OPERATIONS = ("logits", "select", "attend")
 PATHS = ("unary", "stream", "lane", "tcp")
 DISTINCT_BYTES = 32 << 20
 """How much random data is sent for a layer. The server copies it into the other blocks."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shape:
-    """`batch` sequences of `context` keys, with `next_n` query rows to each."""
-
-    operation: str = "select"
-    format: str | None = None
-    """An index cache's format, or a KV cache's dtype. None, here and below, is the usual one."""
-    layout: str = "plain"
-    heads: int = 64
-    kv_heads: int = 8
-    head_dim: int | None = None
-    block_size: int | None = None
-    token_scales: bool = False
-    k: int = 2048
-    window: int | None = None
-    next_n: int = 1
-    batch: int = 1
-    context: int = 8192
-    layers: int = 1
-    append: bool = False
-    """Whether each call first writes its rows' own keys."""
-
-    def __post_init__(self) -> None:
-        check_choice("operation", self.operation, OPERATIONS)
-        for name in ("heads", "next_n", "batch", "layers"):
-            check_int(name, getattr(self, name), 1, 2**20)
-        check_int("context", self.context, self.next_n, 2**31 - 1)
-        check_int("k", self.k, 1, MAX_K)
-        if self.window is not None:
-            check_int("window", self.window, 1, 2**31 - 1)
-        for name in ("window", "token_scales"):
-            if getattr(self, name) and name not in _names(self.operation):
-                users = " and ".join(other for other in OPERATIONS if name in _names(other))
-                raise InvalidArgument(f"{name} is for {users}, not {self.operation}")
-        _ = self.spec
-
-    @cached_property
-    def spec(self) -> Spec:
-        family, _ = KERNELS[self.operation]
-        return family.spec(**{**family.usual_spec, **self._given(family.spec)})
-
-    @property
-    def cache_options(self) -> dict[str, Any]:
-        """Arguments for the client's function that creates such a cache."""
-        return self.spec.byte_format
-
-    @property
-    def call_options(self) -> dict[str, Any]:
-        return self._given(KERNELS[self.operation][1])
-
-    def _given(self, kind: Any) -> dict[str, Any]:
-        """Our values for the fields of a dataclass."""
-        ours = vars(self) | {"dtype": self.format}
-        return {f.name: ours[f.name] for f in fields(kind) if ours.get(f.name) is not None}
-
-    @property
-    def rows(self) -> int:
-        return self.batch * self.next_n
-
-    @property
-    def longest(self) -> int:
-        return min(self.context, self.window or self.context)
-
-    @property
-    def num_blocks(self) -> int:
-        return self.batch * -(-self.context // int(self.spec.block_layout.block_size))
-
-
-def _names(operation: str) -> set[str]:
-    """The options of an operation, and of its kind of cache."""
-    family, kind = KERNELS[operation]
-    return {field.name for field in (*fields(family.spec), *fields(kind))}
+SOFTMAX_SCALE = 1 / 16
+"""For latent attention, which has no default. It is GLM-5's."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +33,7 @@ class Workload:
     """The arguments that a step's layers share."""
     arguments: dict[str, Any]
     """The rest of a call's arguments, less `layer`."""
+    other_caches: tuple[Any, ...] = ()
 
     def on(self, client: Client) -> "Workload":
         """The same calls on the same cache, through another client."""
@@ -116,8 +42,8 @@ class Workload:
 
     def call(self, layer: int = 0, **options: Any) -> Any:
         """One whole call, outside any step. `options` are further arguments, like `split_kv`."""
-        method = getattr(self.cache, self.shape.operation)
-        return method(layer=layer, **self.batch, **self.arguments, **options)
+        method = getattr(self.cache, self.shape.kind.method)
+        return method(*self.other_caches, layer=layer, **self.batch, **self.arguments, **options)
 
     @contextmanager
     def step(self, path: str) -> Iterator[Callable[..., Any]]:
@@ -126,7 +52,7 @@ class Workload:
             yield self.call
             return
         with self.cache.step(**self.batch) as step:
-            method = getattr(step, self.shape.operation)
+            method = partial(getattr(step, self.shape.kind.method), *self.other_caches)
             yield lambda layer=0, **options: method(layer=layer, **self.arguments, **options)
 
 
@@ -137,9 +63,21 @@ def connect(address: str, path: str = "unary", **access: Any) -> Client:
 
 @contextmanager
 def temporary_workload(client: Client, shape: Shape, seed: int = 0) -> Iterator[Workload]:
-    """Creates and fills a cache, and deletes it afterwards."""
+    """Creates and fills the caches, and deletes them afterwards."""
     limits, random = client.info().limits, np.random.default_rng(seed)
     check_int("batch × next_n", shape.rows, 1, limits.max_rows)
+    with ExitStack() as stack:
+        cache, *index = (
+            stack.enter_context(_temporary_cache(client, each, limits, random))
+            for each in filter(None, (shape, shape.index))
+        )
+        yield Workload(shape, cache, _batch(shape, random), _arguments(shape, random), (*index,))
+
+
+@contextmanager
+def _temporary_cache(
+    client: Client, shape: Shape, limits: Limits, random: np.random.Generator
+) -> Iterator[Any]:
     name = f"workload-{uuid.uuid4().hex}"
     create = getattr(client, f"create_{shape.spec.kind}_cache")
     try:
@@ -147,7 +85,7 @@ def temporary_workload(client: Client, shape: Shape, seed: int = 0) -> Iterator[
             name, layers=shape.layers, num_blocks=shape.num_blocks, **shape.cache_options
         )
         _fill(cache, shape, limits, random)
-        yield Workload(shape, cache, _batch(shape, random), _arguments(shape, random))
+        yield cache
     finally:
         # By name, because the cache may exist even if `create` was interrupted.
         with suppress(NotFound):
@@ -191,41 +129,22 @@ def _batch(shape: Shape, random: np.random.Generator) -> dict[str, Array]:
 
 def _arguments(shape: Shape, random: np.random.Generator) -> dict[str, Any]:
     arguments: dict[str, Any] = _tokens(shape, shape.rows, random) if shape.append else {}
-    family, _ = KERNELS[shape.operation]
-    for name, row in family.row_types(shape.spec, CallShape(heads=shape.heads)).items():
+    for name, row in shape.kind.family.row_types(shape.spec, CallShape(heads=shape.heads)).items():
         arguments[name] = _normal(random, shape.rows, *row.shape[1:], dtype=numpy_dtype(row.dtype))
+    if shape.spec.kind == "latent":
+        arguments["softmax_scale"] = SOFTMAX_SCALE
+    if shape.operation == "sparse_attend":
+        arguments["indices"] = _indices(shape, random)
+    if shape.index:
+        selection = _arguments(shape.index, random)
+        arguments |= {INDEX_NAMES.get(name, name): value for name, value in selection.items()}
     return arguments | shape.call_options
 
 
-def _option(help: str, *flags: str) -> Any:
-    return typer.Option(*flags, help=help, rich_help_panel="Shape")
-
-
-Operation = Annotated[str, _option("logits, select or attend.")]
-Format = Annotated[
-    str | None, _option("By default fp8_e4m3fn, or bfloat16 for attend.", "--format", "--dtype")
-]
-Layout = Annotated[str, _option("plain or shuffled; for attend, also shuffled_keys.")]
-Heads = Annotated[int, _option("Query heads.")]
-KVHeads = Annotated[int, _option("For attend: key and value heads.")]
-HeadDim = Annotated[int | None, _option("By default 128, or 64 for attend.")]
-BlockSize = Annotated[int | None, _option("By default 64, or 128 for attend in FP8.")]
-TokenScales = Annotated[bool, _option("For attend in FP8: a scale to each key and value.")]
-TopK = Annotated[int, _option("For select: keys to choose.")]
-Window = Annotated[int | None, _option("For attend: the keys that a row sees.")]
-NextN = Annotated[int, _option("Query rows to a sequence.")]
-Batches = Annotated[list[int] | None, _option("Sequences; by default 1. May be repeated.")]
-Contexts = Annotated[
-    list[int] | None, _option("Keys in a sequence; by default 8192. May be repeated.")
-]
-
-
-def shapes_of(options: Mapping[str, Any]) -> list[Shape]:
-    """From a command's options: every batch size with every context length, smallest first."""
-    given = {field.name: options[field.name] for field in fields(Shape) if field.name in options}
-    batches, contexts = given.pop("batch") or [Shape.batch], given.pop("context") or [Shape.context]
-    return [
-        Shape(**given, batch=batch, context=context)
-        for batch in sorted(set(batches))
-        for context in sorted(set(contexts))
-    ]
+def _indices(shape: Shape, random: np.random.Generator) -> Array:
+    """As `select` gives them: each row's own choice, ascending, and then -1."""
+    indices = np.full((shape.rows, shape.k), -1, np.int32)
+    for number, row in enumerate(indices):
+        keys = shape.context - shape.next_n + number % shape.next_n + 1
+        row[:keys] = np.sort(random.choice(keys, min(keys, shape.k), replace=False))
+    return indices

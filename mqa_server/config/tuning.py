@@ -11,7 +11,7 @@ from mqa_kernels.checks import case_hint, check_choice, check_int
 from mqa_server.caches.spec import Spec
 from mqa_server.config.schema import Table, read_document, table_of, validate
 from mqa_server.errors import at
-from mqa_server.operations.families import KERNELS
+from mqa_server.operations.families import TUNED
 
 VERSION = 1
 
@@ -107,8 +107,8 @@ class TuningTable:
 
 
 def _parse(entry: _Entry) -> tuple[Key, dict[str, Any]]:
-    check_choice("operation", entry.operation, KERNELS)
-    family, operation = KERNELS[entry.operation]
+    check_choice("operation", entry.operation, TUNED)
+    family, operation = TUNED[entry.operation]
     choice = entry.model_dump(include={"split_kv", "schedule"}, exclude_unset=True)
     if len(choice) != 1:
         raise InvalidArgument("the entry must have either split_kv or schedule")

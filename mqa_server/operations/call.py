@@ -119,7 +119,7 @@ class Operation:
 
     @classmethod
     def key(cls) -> str:
-        """Its name in a step's messages, the client's methods and tuning tables."""
+        """Its name in a step's messages."""
         return re.sub("(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
 
     def prepare(self, call: "Call", server: Resources) -> Job:

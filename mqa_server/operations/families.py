@@ -12,4 +12,7 @@ KERNELS = {
     for family in FAMILIES.values()
     for operation in family.operations
 }
-"""By the name that a step's messages, the client's methods and tuning tables give them."""
+"""By the name that a step's messages give them."""
+
+TUNED = {name: (family, kind) for family, kind in KERNELS.values() for name in kind.tuned_as()}
+"""By the name that tuning tables give them."""

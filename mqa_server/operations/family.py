@@ -42,6 +42,11 @@ class KernelOperation(Operation):
     """Those that need no `split_kv`, the default first."""
 
     @classmethod
+    def tuned_as(cls) -> tuple[str, ...]:
+        """The `operation` of each kind of entry that serves it in a tuning table."""
+        return (cls.key(),)
+
+    @classmethod
     def to_warm(cls, call: Call) -> Iterable[Call]:
         """Forms of a one-row call that between them launch all of the operation's kernels."""
         return [call]

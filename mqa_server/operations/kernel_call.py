@@ -57,11 +57,13 @@ class KernelCall:
         make: Callable[..., P],
         variant: ReadVariant,
         most_keys: int | None = None,
+        tuned_as: str | None = None,
         **options: Any,
     ) -> P:
         """The step's plan for these options. The request's split wins, then the tuning table's.
 
-        `most_keys` bounds those that a row sees, for the tuning table.
+        For the tuning table, `most_keys` bounds those that a row sees, and `tuned_as` names its
+        entries, if the operation's key does not.
         """
         server, execution = self._server, self._call.execution
         name = self._call.operation.key()
@@ -73,7 +75,7 @@ class KernelCall:
         options |= split | {"heads": self.heads, "backend": backend}
 
         self._tuned = partial(
-            tuned_split, server.tuning, name, self.spec, self.heads, most_keys, backend
+            tuned_split, server.tuning, tuned_as or name, self.spec, self.heads, most_keys, backend
         )
 
         def work_out() -> tuple[P, bool]:

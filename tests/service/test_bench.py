@@ -8,8 +8,10 @@ from typer.testing import CliRunner
 from mqa_client import Client, Unavailable
 from mqa_server.cli import app, workload
 from mqa_server.cli.bench import STAGES
+from mqa_server.cli.shape import Shape
 from mqa_server.cli.tune import ANSWERS
-from mqa_server.cli.workload import PATHS, Shape, Workload, connect, temporary_workload
+from mqa_server.cli.workload import PATHS, Workload, connect, temporary_workload
+from tests.service.support import metric
 
 SMALL = ["--heads=16", "--k=8", "--context=100", "--layers=2", "--warmup=1", "--calls=7"]
 
@@ -41,6 +43,39 @@ def test_bench_reports_every_call_as_json(lane_server, path):
     assert list(last["stages_us"]) == [*STAGES, "other"]
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "latent_attend --format=fp8_e4m3fn --window=64",
+        "sparse_attend --format=fp8_584 --next-n=2",
+        "select_attend --format=fp8_656 --index-format=mxfp4 --index-heads=32 --layout=shuffled",
+    ],
+)
+def test_bench_loads_a_latent_cache(lane_server, flags):
+    command = ["--path=lane", "--concurrency=2", "--append", "--json", "--operation"]
+    before = metric(lane_server, "mqa_requests_total", status="OK", operation=rpc_of(flags))
+    result = bench(lane_server, *command, *flags.split())
+    assert result.exit_code == 0, result.output
+    assert json.loads(result.stdout)["results"][0]["calls"] == 7
+    after = metric(lane_server, "mqa_requests_total", status="OK", operation=rpc_of(flags))
+    assert after - before == 7 + 2 * 2  # Each client first makes a step of two layers.
+    assert metric(lane_server, "mqa_unread_appends_total") == 0
+
+
+def rpc_of(flags):
+    return "SelectAttend" if flags.startswith("select") else "LatentAttend"
+
+
+@pytest.mark.parametrize("k", [3, 5, 8])
+def test_listed_keys_look_like_a_selection(client, k):
+    shape = Shape(operation="sparse_attend", heads=4, k=k, batch=2, next_n=2, context=6)
+    with temporary_workload(client, shape) as load:
+        indices = load.arguments["indices"].tolist()
+    for row, keys in zip(indices, [5, 6, 5, 6], strict=True):
+        chosen = sorted(set(row) & set(range(keys)))
+        assert row == chosen + [-1] * max(0, k - keys)
+
+
 def test_bench_prints_a_table(server):
     result = bench(server, "--operation=attend", "--dtype=float16", "--window=16")
     assert result.exit_code == 0, result.output
@@ -55,11 +90,16 @@ def test_bench_prints_a_table(server):
         ("--batch=0", "batch is 0"),
         ("--format=bfloat16", "format is 'bfloat16'"),
         ("--window=5", "for attend"),
+        ("--index-heads=32", "index_heads is for select_attend, not select"),
+        ("--operation=sparse_attend --window=5", "for attend and latent_attend, not sparse"),
+        ("--operation=latent_attend --layout=shuffled", "layout is for"),
+        ("--operation=select_attend --index-format=fp8_656", "format is 'fp8_656'"),
+        ("--operation=select_attend --index-heads=129", "heads is 129"),
         ("--path=lane", "lane"),
     ],
 )
 def test_bench_explains_what_it_cannot_do(server, flag, message):
-    result = bench(server, flag)
+    result = bench(server, *flag.split())
     assert result.exit_code == 1
     assert message in result.output
 

@@ -11,8 +11,9 @@ from mqa_client import Client, ResourceExhausted
 from mqa_kernels import Device, InvalidArgument
 from mqa_server import Config, Server
 from mqa_server.cli import app
+from mqa_server.cli.shape import Shape
 from mqa_server.cli.tune import ANSWERS, differing_rows
-from mqa_server.cli.workload import Shape, Workload, temporary_workload
+from mqa_server.cli.workload import Workload, temporary_workload
 from mqa_server.config.tuning import TuningTable
 from mqa_server.operations.indexer import IndexSpec
 
@@ -85,6 +86,8 @@ def test_an_entry_for_a_back_end_serves_it_alone_and_wins_over_one_for_any(path)
         (ENTRY | {"cache": KV}, "cache: a key is 'dtype'"),
         (ENTRY | {"cache": INDEX | {"head_dim": 7}}, "head_dim is 7"),
         (ENTRY | {"operation": "attend", "cache": KV | {"dtype": "int8"}}, "dtype is 'int8'"),
+        (ENTRY | {"operation": "latent_attend"}, "cache: a key is 'layout'"),
+        (ENTRY | {"operation": "select_attend"}, "operation is .* 'sparse_attend'"),
         ({"operation": "select"}, "cache is missing"),
         ([], "must be an object"),
     ],
@@ -138,13 +141,14 @@ def test_a_server_refuses_a_bad_table(path):
 
 @pytest.mark.parametrize("transport", ["unary", "stream"])
 @pytest.mark.parametrize(
-    ("operation", "default"), [("logits", "legacy"), ("select", "balanced"), ("attend", "balanced")]
+    ("operation", "default"),
+    [("logits", "legacy"), *((name, "balanced") for name in ("select", "attend", "latent_attend"))],
 )
 def test_the_request_beats_the_table_which_beats_the_default(
     serve, path, operation, default, transport
 ):
     shape = Shape(operation=operation, heads=16, k=8, batch=3, context=500)
-    if operation == "attend":
+    if operation.endswith("attend"):
         shape = replace(shape, context=1100, window=500)
     write(path, ENTRY | {"operation": operation, "cache": shape.cache_options})
 
@@ -172,6 +176,7 @@ def test_the_request_beats_the_table_which_beats_the_default(
         {"operation": "select", "format": "mxfp4"},
         {"operation": "attend", "window": 200, "layout": "shuffled"},
         {"operation": "attend", "format": "fp8_e4m3fn", "kv_heads": 2},
+        {"operation": "latent_attend", "format": "fp8_656"},
     ],
     ids=str,
 )
@@ -191,6 +196,31 @@ def test_tune_writes_a_table_that_a_server_follows(serve, server, client, path, 
     ):
         [name] = entries[1].keys() & {"split_kv", "schedule"}
         assert getattr(load.call(), name) == entries[1][name]
+
+
+def test_dense_and_sparse_attention_each_follow_their_own_entry(serve, path):
+    shape = Shape(operation="select_attend", heads=16, index_heads=8, k=512, batch=4, context=512)
+    entry = SHAPE | {"cache": shape.cache_options}
+    write(
+        path,
+        entry | {"operation": "latent_attend", "split_kv": 5},
+        entry | {"operation": "sparse_attend", "split_kv": 3},
+    )
+    with (
+        serve(tuning_table=path) as tuned,
+        Client(tuned.address) as client,
+        temporary_workload(client, shape) as load,
+    ):
+        call = {name: load.arguments[name] for name in ("q", "softmax_scale")} | {"layer": 0}
+        for _ in range(3):  # The later steps make bound calls.
+            with load.cache.step(**load.batch) as step:
+                whole = step.select_attend(
+                    *load.other_caches, layer=0, **load.arguments, return_indices=True
+                )
+                sparse = [{"reuse_top_k": 512}, {"indices": whole.indices}]
+                results = [whole, *(step.attend(**call, **keys) for keys in [*sparse, {}])]
+            assert [result.split_kv for result in results] == [3, 3, 3, 5]
+        assert load.call(split_kv=2).split_kv == 2
 
 
 def alter_replies(monkeypatch, alter):
@@ -217,6 +247,31 @@ def test_tune_takes_the_best_median_and_keeps_other_entries(server, client, path
     assert "4/5" in result.output
     assert json.loads(path.read_text())["entries"] == [other, ENTRY | ran]
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("operation", ["sparse_attend", "select_attend"])
+def test_tune_stores_the_split_of_listed_keys_that_ran(
+    serve, server, client, path, monkeypatch, operation
+):
+    def most_splits_win(result, choice):
+        return replace(result, timings=replace(result.timings, kernel=-choice.get("split_kv", 0)))
+
+    shape = Shape(operation=operation, heads=16, k=256, context=600)
+    with monkeypatch.context() as patch:
+        alter_replies(patch, most_splits_win)
+        flags = [f"--operation={operation}", "--k=256", "--context=600", "--split-kv=256"]
+        result = tune(server, path, *flags)
+    assert result.exit_code == 0, result.output
+    assert client.list_caches() == []
+    [entry] = json.loads(path.read_text())["entries"]
+    assert (entry["operation"], entry["rows"], entry["longest"]) == ("sparse_attend", 1, 256)
+    assert 3 < entry["split_kv"] < 256
+    with (
+        serve(client.info().device, tuning_table=path) as tuned,
+        Client(tuned.address) as other,
+        temporary_workload(other, shape) as load,
+    ):
+        assert load.call().split_kv == entry["split_kv"]
 
 
 @pytest.mark.parametrize("operation", ANSWERS)

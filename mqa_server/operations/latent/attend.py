@@ -15,7 +15,13 @@ from mqa_server.engine.selections import SelectionUse
 from mqa_server.engine.staging import TensorType
 from mqa_server.operations.call import Call, Payload, Resources
 from mqa_server.operations.family import KernelOperation
-from mqa_server.operations.latent.call import LatentCall, attend_to, attend_to_selection, scoring_of
+from mqa_server.operations.latent.call import (
+    SPARSE,
+    LatentCall,
+    attend_to,
+    attend_to_selection,
+    scoring_of,
+)
 from mqa_server.operations.latent.indices import Listed
 from mqa_server.operations.steps import rows_of
 
@@ -29,6 +35,10 @@ class LatentAttend(KernelOperation):
     window: int | None = None
     reuse_top_k: int | None = None
     return_lse: bool = False
+
+    @classmethod
+    def tuned_as(cls) -> tuple[str, ...]:
+        return cls.key(), SPARSE
 
     @classmethod
     def to_warm(cls, call: Call) -> list[Call]:

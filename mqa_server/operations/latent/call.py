@@ -28,6 +28,9 @@ from mqa_server.operations.kernel_call import KernelCall
 from mqa_server.operations.latent.cache import FAMILY, kv_descale_of
 from mqa_server.operations.latent.indices import Listed
 
+SPARSE = "sparse_attend"
+"""In a tuning table. Attention over k keys has one kernel, whichever call has chosen them."""
+
 
 class LatentCall(KernelCall):
     """An operation calls `plan` or `sparse_plan`, and then `attention_job`."""
@@ -56,7 +59,7 @@ class LatentCall(KernelCall):
         self._server.limits.check_reply(sum(kind.nbytes for kind in self.results.values()) + more)
 
     def sparse_plan(self, k: int) -> SparsePlan:
-        return self.plan(mqa_kernels.plan_sparse, SparseVariant(**self.traits), k, k=k)
+        return self.plan(mqa_kernels.plan_sparse, SparseVariant(**self.traits), k, SPARSE, k=k)
 
     def attention_job(
         self,

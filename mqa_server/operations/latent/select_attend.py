@@ -11,7 +11,7 @@ from mqa_server.engine.selections import SelectionUse
 from mqa_server.operations.call import Call, Resources
 from mqa_server.operations.family import KernelOperation
 from mqa_server.operations.indexer import Select, count_nans
-from mqa_server.operations.latent.call import LatentCall, attend_to_selection
+from mqa_server.operations.latent.call import SPARSE, LatentCall, attend_to_selection
 from mqa_server.operations.parts import joined, part_job
 
 INDEX_NAMES = {
@@ -31,6 +31,10 @@ class SelectAttend(KernelOperation):
     k: int = 0
     return_lse: bool = False
     return_indices: bool = False
+
+    @classmethod
+    def tuned_as(cls) -> tuple[str, ...]:
+        return (SPARSE,)
 
     @classmethod
     def to_warm(cls, call: Call) -> list[Call]:
