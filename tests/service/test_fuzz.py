@@ -12,6 +12,7 @@ from copy import deepcopy
 from functools import partial
 
 import grpc
+import numpy as np
 import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
@@ -20,19 +21,22 @@ from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.codecs import AttachmentCodec
 from mqa_client.wire.steps import FRAME_HEADER, frame, layer_tensor, layer_tensor_owners
+from mqa_client.wire.tensors import fill_tensor
 from mqa_kernels import Device
 from mqa_server.caches.registry import Registry
+from mqa_server.operations import families
 from tests.service.fuzzing.links import PATHS
 from tests.service.fuzzing.mutations import damaged, mutated, well_formed
 from tests.service.fuzzing.victim import Victim
 
-KERNELS = ["Logits", "Select", "Attend"]
+FIELDS = {operation.__name__: field for field, (_, operation) in families.KERNELS.items()}
+KERNELS = [*FIELDS]
 TRANSFERS = ["Write", "ImportBlocks", "ExportBlocks", "CopyBlocks"]
 METHODS = pb.DESCRIPTOR.services_by_name["MqaService"].methods
 UNARY = [method.name for method in METHODS if not method.client_streaming]
 MIB = 1 << 20
 ODD_INTEGERS = [-1, 0, 1, 2, 15, 16, 2**31 - 1, -(2**31)]
-ODD_FLOATS = [0.0, -0.0, -1.0, 1e-320, 1e-9, 1e39, 1e308, math.inf, -math.inf, math.nan]
+ODD_FLOATS = [0.0, -0.0, -1.0, 0.5, 2.0, 1e-320, 1e-9, 1e39, 1e308, math.inf, -math.inf, math.nan]
 
 # An error that ends a lane's thread would otherwise be only a warning.
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -63,18 +67,18 @@ def victim(serve):
 def mutant(random, victim, name, changes=None):
     donors = victim.seeds[random.choice([name, *KERNELS, *TRANSFERS])]
     request = mutated(random, random.choice(victim.seeds[name]), donors, changes)
-    note(f"{name}: {request}")
+    note((name, request))
     return request
 
 
 def on_stream(name, request, **fields):
-    return pb.RunStepsRequest(**{name.lower(): request}, **fields)
+    return pb.RunStepsRequest(**{FIELDS[name]: request}, **fields)
 
 
 def in_step(name, request, place=0):
     """The same call, with its batch and slots in a step that it opens."""
     message = on_stream(name, request, step=place, open={"batch": request.batch})
-    call = getattr(message, name.lower())
+    call = getattr(message, FIELDS[name])
     call.ClearField("batch")
     if call.append.HasField("slots"):
         message.open.slots.CopyFrom(call.append.slots)
@@ -137,7 +141,7 @@ def test_mutated_kernel_calls(victim, name, random):
     victim.call(name, mutant(random, victim, name).SerializeToString())
 
 
-@fuzz(100)
+@fuzz(150)
 def test_a_call_has_one_outcome_on_every_path(victim, random):
     name = random.choice(KERNELS)
     request = mutant(random, victim, name, changes=1)
@@ -191,11 +195,43 @@ def test_mutated_steps_leave_the_link_usable(victim, path, random):
         assert send(in_step(name, seed).SerializeToString()) == expected
 
 
+@pytest.mark.parametrize("path", ["stream", "lane"])
+@fuzz(20)
+def test_only_a_selection_that_succeeds_replaces_the_steps_last(victim, path, random):
+    seed = random.choice(victim.seeds["SelectAttend"])
+    selecting = in_step("SelectAttend", seed)
+    selecting.open.id, selecting.select_attend.return_indices = random.getrandbits(63) + 1, True
+    listing = pb.LatentAttendRequest(cache=seed.cache, q=seed.q, softmax_scale=0.1)
+    reusing = on_stream("LatentAttend", listing, step=0)
+    reusing.latent_attend.reuse_top_k = seed.k
+    with victim.link(path) as link:
+
+        def send(message):
+            return victim.send(link, message.SerializeToString())
+
+        shape, indices = send(selecting).results["indices"]
+        fill_tensor(listing.indices, np.frombuffer(indices, np.int32).reshape(shape))
+        expected = send(on_stream("LatentAttend", listing, step=0))
+        assert expected.status == "OK"
+        again = on_stream("SelectAttend", selecting.select_attend, step=0)
+        for _ in range(6):
+            message = deepcopy(random.choice([again, reusing]))
+            call = getattr(message, message.WhichOneof("call"))
+            call.CopyFrom(mutated(random, call))
+            note(message)
+            if send(message).status == "OK" and message.HasField("select_attend"):
+                send(again)
+            assert send(reusing) == expected
+
+
 def bind(random, victim, link, appends=(False, True)):
     """Binds a seed. Returns a function that writes it as a bound call, and the binding message."""
-    name, number = random.choice(KERNELS), random.randrange(2)
-    seeds = [x for x in victim.seeds[name] if x.cache.HasField("resident")]
-    seed = random.choice([x for x in seeds if x.HasField("append") in appends])
+
+    def suits(seed):
+        return seed.cache.HasField("resident") and seed.HasField("append") in appends
+
+    name = random.choice([name for name in KERNELS if any(map(suits, victim.seeds[name]))])
+    seed, number = random.choice([*filter(suits, victim.seeds[name])]), random.randrange(2)
     message = in_step(name, seed)
     message.bind = number
     reply = link.exchange(message.SerializeToString())
@@ -206,23 +242,26 @@ def bind(random, victim, link, appends=(False, True)):
 
 def spoil(random, link):
     """One field of the bound call's header, a scalar, or some bytes of its tensors."""
-    header, kind = wire.REQUEST_HEADER_AT, random.randrange(5)
+    header, kind = wire.REQUEST_HEADER_AT, random.randrange(6)
     if kind == 0:
         at = header + random.choice([0, 4, 8, 12])
         struct.pack_into("<i", link.memory, at, random.choice(ODD_INTEGERS))
     elif kind < 3:
-        at = random.choice([header + 16, *range(wire.SCALARS_AT, wire.SCALARS_AT + 24, 8)])
+        at = random.choice([header + 16, *range(wire.SCALARS_AT, wire.SCALARS_AT + 40, 8)])
         struct.pack_into("<d", link.memory, at, random.choice(ODD_FLOATS))
     elif kind == 3:  # Sinks and slopes come first.
         at = wire.TENSORS_AT + 4 * random.randrange(32)
         struct.pack_into("<f", link.memory, at, random.choice([math.nan, math.inf, -3e38]))
+    elif kind == 4:  # Indices are among the tensors.
+        at = random.choice(link.places) + 4 * random.randrange(12)
+        struct.pack_into("<i", link.memory, at, random.choice(ODD_INTEGERS))
     else:
         at = random.randrange(header, link.end)
         link.memory[at : at + 16] = random.randbytes(16)
 
 
 @pytest.mark.parametrize("path", PATHS)
-@fuzz(12)
+@fuzz(20)
 def test_spoiled_bound_calls_leave_the_binding_usable(victim, path, random):
     with victim.link(path) as link:
         write, _ = bind(random, victim, link)

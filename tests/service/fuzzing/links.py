@@ -19,6 +19,11 @@ PATHS = ["stream", "lane", "tcp"]
 PATIENCE = 60
 
 
+def _scalar(request, name):
+    cache = name.removesuffix("_layer")
+    return getattr(request, name) if cache == name else getattr(request, cache).layer
+
+
 class RawLink:
     codec = None
     """Of the memory that a lane shares for the tensors of messages."""
@@ -32,8 +37,8 @@ class RawLink:
 
     def write_bound(self, binding, number, layer, request):
         """`request` is the call that was bound, with its tensors' data in it."""
-        scalars = [getattr(request, name) for name in binding.scalars]
-        self.end = binding.request_end
+        scalars = [_scalar(request, name) for name in binding.scalars]
+        self.end, self.places = binding.request_end, [place.offset for place in binding.tensors]
         prefix = wire.prefix(wire.REQUEST_AT, self.end)
         self.memory[wire.REQUEST_AT : wire.REQUEST_HEADER_AT] = prefix
         wire.REQUEST.pack_into(self.memory, wire.REQUEST_HEADER_AT, number, layer, 0, 0)

@@ -13,7 +13,8 @@ SIZES = [0, 0, 1, 1, 2, 3, 4, 7, 16, 17, 32, 64, 65, 128, 129, 256]
 EDGES = [2**power + step for power in (10, 12, 24, 31, 32, 63, 64) for step in (-1, 0, 1)]
 INTEGERS = [*SIZES, -1, -1, -2, *EDGES, *(-edge for edge in EDGES[1::3])]
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, 1e-45, 1e-29, 1e29, 3e38, math.inf, -math.inf, math.nan]
-TEXTS = ["", "fp8", "bf16", "\0", "a\nb", "%s{}%ff", "é" * 128, "\U0010ffff" * 200, "x" * 9000]
+CACHES = ["fp8", "bf16", "window", "state"]
+TEXTS = ["", *CACHES, "\0", "a\nb", "%s{}%ff", "é" * 128, "\U0010ffff" * 200, "x" * 9000]
 INTEGER_TYPES = {
     FieldDescriptor.TYPE_INT32: np.int32,
     FieldDescriptor.TYPE_INT64: np.int64,

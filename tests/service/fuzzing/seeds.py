@@ -1,7 +1,5 @@
 """Valid requests for every RPC, from which the fuzzer starts."""
 
-from functools import partial
-
 import numpy as np
 
 from mqa_client.wire import service_pb2 as pb
@@ -15,8 +13,14 @@ SPECS = {
     "bf16": {"kv": {"kv_heads": 2, "head_dim": 32, "block_size": 16}},
     "scaled": {"kv": {"kv_heads": 1, "head_dim": 32, "dtype": 4, "layout": 2, "token_scales": 1}},
     "latent": {"latent": {"block_size": 16}},
+    "descaled": {"latent": {"block_size": 16, "format": 2}},
     "window": {"latent": {"block_size": 16, "format": 6}},
+    "entries": {"latent": {"block_size": 4, "format": 5}},
+    "entry index": {"index": {"head_dim": 128, "block_size": 4}},
+    "state": {"compressor": {"ratio": 4, "head_dim": 512, "speculative_tokens": 3}},
+    "index state": {"compressor": {"ratio": 4, "head_dim": 128, "speculative_tokens": 3}},
 }
+ONLY_FOR_V4 = ("entries", "entry index", "state", "index state")
 # Each differs from the others, so that a mutation can change one wherever it appears.
 ROWS, HEADS, TOKENS = 6, 8, 5
 TABLES = [[0, 1, -1], [3, 2, -1]]
@@ -26,6 +30,8 @@ BATCHES = [
     {"block_tables": TABLES, "context_lens": [20, 7], "cu_seqlens_q": [0, 1, 5]},
 ]
 RANGES = {"row_starts": [0, 3, 17, 5, 0, 9], "row_ends": [20, 4, 19, 5, 1, 2]}
+INDICES = [[17, -1, 0], [-1, 0, 0], [-1, -1, -1], [4, 0, 2], [1, 3, -1], [-1, -1, -1]]
+"""Within the rows of every batch."""
 FP8 = DTYPES[pb.DTYPE_FP8_E4M3FN]
 
 
@@ -41,17 +47,22 @@ def seed_requests(caches):
     """By RPC, for caches made from `SPECS`."""
     seeds = {}
     requests = [pb.GetServerInfoRequest(), pb.ListCachesRequest(), pb.OpenLaneRequest()]
-    kernels = {"index": _indexer, "kv": _attention, "latent": partial(_latent, index=caches[0])}
-    for cache in caches:
+    kernels = {"index": _indexer, "kv": _attention, "latent": _latent}
+    named = {cache.handle.name: cache for cache in caches}
+    for name, cache in named.items():
         requests += [*_management(cache), *_transfers(cache)]
-        requests += kernels[cache.spec.WhichOneof("kind")](cache)
+        if name not in ONLY_FOR_V4:
+            requests += kernels[cache.spec.WhichOneof("kind")](cache)
+        if name in ("latent", "descaled"):
+            requests += _select_attend(cache, named["fp8"])
+    requests += _v4(named)
     for request in requests:
         seeds.setdefault(request.DESCRIPTOR.name.removesuffix("Request"), []).append(request)
     return seeds
 
 
 def _management(cache):
-    shapes = [pb.CallShape(heads=HEADS)]
+    shapes = [] if cache.spec.HasField("compressor") else [pb.CallShape(heads=HEADS)]
     yield pb.CreateCacheRequest(name="new", spec=cache.spec, layers=1, num_blocks=2, warm=shapes)
     yield pb.WarmCacheRequest(handle=cache.handle, shapes=shapes)
     yield pb.GetCacheRequest(name=cache.handle.name)
@@ -62,7 +73,8 @@ def _transfers(cache):
     layer = pb.CacheLayer(handle=cache.handle, layer=1)
     ids, blocks = [2, 0], np.ones((2, cache.block_bytes), np.uint8)
     fence = pb.Fence(id=1 << 40, abandoned=[1 << 41])
-    yield pb.WriteRequest(cache=layer, tokens=_tokens(cache), fence=fence)
+    if not cache.spec.HasField("compressor"):
+        yield pb.WriteRequest(cache=layer, tokens=_tokens(cache), fence=fence)
     yield pb.ImportBlocksRequest(cache=layer, fence=fence, **tensors(block_ids=ids, blocks=blocks))
     yield pb.ExportBlocksRequest(cache=layer, **tensors(block_ids=ids))
     yield pb.CopyBlocksRequest(
@@ -72,6 +84,8 @@ def _transfers(cache):
 
 def _tokens(cache):
     slots, kv = [19, -1, 0, 54, 33], cache.spec.kv
+    if cache.handle.name in ONLY_FOR_V4:  # Their blocks are smaller.
+        slots = [5, -1, 0, 14, 9]
     if cache.spec.HasField("index"):
         return tensors(keys=floats(TOKENS, cache.spec.index.head_dim), slots=slots)
     if cache.spec.HasField("latent"):
@@ -117,23 +131,66 @@ def _attention(cache):
 
 
 def _latent_dim(cache):
-    return 512 if cache.spec.latent.format == pb.LATENT_FORMAT_FP8_584 else 576
+    return 512 if cache.spec.latent.format >= pb.LATENT_FORMAT_BFLOAT16_512 else 576
 
 
-def _latent(cache, index):
-    shared = {**tensors(q=floats(ROWS, HEADS, _latent_dim(cache))), "softmax_scale": 0.1}
-    choice = tensors(index_q=floats(ROWS, HEADS, 32), weights=floats(ROWS, HEADS))
+def _latent_queries(cache):
+    """Plain ones, and ones with every option."""
+    q, scale = floats(ROWS, HEADS, _latent_dim(cache)), {"softmax_scale": 0.1}
+    options = {"q_descale": 2, "return_lse": True}
+    if cache.spec.latent.format == pb.LATENT_FORMAT_FP8_E4M3FN:
+        options["kv_descale"] = 0.5
+    return tensors(q=q) | scale, tensors(q=q.astype(FP8), sinks=floats(HEADS)) | scale | options
+
+
+def _latent(cache):
+    plain, rich = _latent_queries(cache)
     for call in _paged_calls(cache, BATCHES):
-        yield pb.LatentAttendRequest(**call, **shared)
+        yield pb.LatentAttendRequest(**call, **plain)
+        yield pb.LatentAttendRequest(**call, **rich, window=9)
+        yield pb.LatentAttendRequest(**call, **plain, **tensors(indices=np.int32(INDICES)))
+        yield pb.LatentAttendRequest(**call, **rich, **tensors(indices=INDICES))
+
+
+def _select_attend(cache, index):
+    (plain, rich), q = _latent_queries(cache), floats(ROWS, HEADS, index.spec.index.head_dim)
+    choice = {"index": {"handle": index.handle}, "k": 4, **tensors(weights=floats(ROWS, HEADS))}
+    quantised = tensors(index_q=q.astype(FP8), index_q_scales=floats(ROWS, HEADS))
+    for call in _paged_calls(cache, BATCHES):
         if "resident" in call["cache"]:
-            yield pb.SelectAttendRequest(
-                **call, **shared, **choice, index={"handle": index.handle}, k=4
-            )
-    if _latent_dim(cache) == 512:
-        yield pb.V4AttendRequest(
-            cache={"resident": {"handle": cache.handle}},
-            batch=tensors(**BATCHES[0]),
-            append=tensors(keys=floats(ROWS, 512), slots=[17, 18, 19, 52, 53, 54]),
-            **shared,
-            **tensors(norm_weight=floats(512), frequencies=floats(32)),
-        )
+            yield pb.SelectAttendRequest(**call, **plain, **choice, **tensors(index_q=q))
+            if "append" in call:
+                call["append"] = call["append"] | {"index_keys": _tokens(index)["keys"]}
+            yield pb.SelectAttendRequest(**call, **rich, **choice, **quantised, return_indices=True)
+
+
+def _v4(caches):
+    """Each kind of layer, for decode and prefill."""
+
+    def layers(**names):
+        return {field: {"handle": caches[name].handle} for field, name in names.items()}
+
+    def projections(prefix, width):
+        kv = floats(ROWS, width)
+        return tensors(**{f"{prefix}_kv": kv, f"{prefix}_gates": -kv})
+
+    window = tensors(q=floats(ROWS, HEADS, 512), norm_weight=floats(512), frequencies=floats(32))
+    window |= {"cache": {"resident": layers(own="window")["own"]}, "softmax_scale": 0.1}
+    entries = layers(entries="entries", entry_state="state")
+    entries |= tensors(entry_norm_weight=floats(512), sinks=floats(HEADS)) | {"window": 9}
+    indexer = layers(index="entry index", index_state="index state") | {"k": 3}
+    indexer |= tensors(index_norm_weight=floats(128), index_q=floats(ROWS, HEADS, 128))
+    indexer |= tensors(weights=floats(ROWS, HEADS)) | {"return_indices": True}
+    listed = tensors(indices=[[3, -1], [-1, -1], [-1, 0], [0, -1], [-1, 0], [-1, -1]])
+    compressed = projections("entry", 1024)
+    both = compressed | projections("index", 256)
+    kinds = [({}, {}), (entries, compressed), (entries | listed, compressed)]
+    kinds += [(entries | indexer, both), (entries | indexer | {"hadamard": True}, both)]
+    for batch, slots in [
+        (BATCHES[0], [17, 18, 19, 52, 53, 54]),
+        (BATCHES[2], [19, 51, 52, 53, 54, -1]),
+    ]:
+        step = tensors(**batch, entry_tables=[[2, 0], [1, -1]], state_ids=[3, 1])
+        tokens = tensors(keys=floats(ROWS, 512), slots=slots)
+        for fields, appended in kinds:
+            yield pb.V4AttendRequest(**window, **fields, batch=step, append=tokens | appended)

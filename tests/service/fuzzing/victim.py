@@ -24,6 +24,8 @@ REFUSALS = {
     "UNBOUND",
 }
 READERS = {"GetServerInfo", "GetCache", "ListCaches", "WarmCache", "ExportBlocks", "OpenLane"}
+MOST_CHANGED = {pb.SelectAttendResponse: 2, pb.V4AttendResponse: 5}
+"""How many caches a call may change, if more than one."""
 STATUSES = {code.value[0]: code.name for code in grpc.StatusCode}
 _COMPARED_BYTES = 1 << 16
 
@@ -67,8 +69,9 @@ class Victim:
         kind = getattr(pb, f"{name}Response")
         has_attachment = "attachment" in kind.DESCRIPTOR.fields_by_name
         parsed = decode(kind, reply) if has_attachment else (kind.FromString(reply), TensorCodec())
-        outcome = self._judged(_success(*parsed))
+        outcome = self._judged_success(*parsed)
         assert not (name in READERS and outcome.changed)
+        assert all(cache.encode() in data for cache in outcome.changed)
         return outcome
 
     @contextmanager
@@ -101,7 +104,14 @@ class Victim:
             return self._judged(Outcome("UNBOUND", "send it as a message"))
         if kind == "bound_reply":
             return self._judged(Outcome("OK"))
-        return self._judged(_success(getattr(response, kind), codec))
+        return self._judged_success(getattr(response, kind), codec)
+
+    def _judged_success(self, reply, codec):
+        found = {f.name: codec.take(x) for f, x in reply.ListFields() if isinstance(x, pb.Tensor)}
+        results = {name: (array.shape, array.tobytes()) for name, array in found.items()}
+        outcome = self._judged(Outcome("OK", results=results))
+        assert len(outcome.changed) <= MOST_CHANGED.get(type(reply), 1)
+        return outcome
 
     def _contents(self):
         return {cache.handle.name: cache.pool.numpy().tobytes() for cache in self._registry.all()}
@@ -117,12 +127,4 @@ class Victim:
             assert outcome.status in REFUSALS, outcome
             assert outcome.message
             assert not list(changed), outcome
-        assert len(changed) <= 1 + bool(
-            {"latent", "window"} & changed.keys()
-        )  # SelectAttend appends to two.
         return outcome._replace(changed=changed)
-
-
-def _success(reply, codec):
-    arrays = {f.name: codec.take(x) for f, x in reply.ListFields() if isinstance(x, pb.Tensor)}
-    return Outcome("OK", results={name: (x.shape, x.tobytes()) for name, x in arrays.items()})
