@@ -11,7 +11,7 @@ from rich.table import Table
 
 import mqa_kernels as kernels
 from mqa_client import Client, MqaError
-from mqa_client.results import IndexFormat, KernelResult
+from mqa_client.results import IndexFormat, KernelResult, LatentResult
 from mqa_server.cli.common import DeviceOption, exit_on
 from mqa_server.config.settings import Config
 from mqa_server.server import Server
@@ -20,6 +20,7 @@ LENS = [4096, 3000, 700, 1]
 BLOCK_SIZE = 64
 NUM_BLOCKS = len(LENS) * max(LENS) // BLOCK_SIZE
 K = 512
+SOFTMAX_SCALE = 0.135234
 
 
 class Check(NamedTuple):
@@ -41,6 +42,7 @@ def demo(device: DeviceOption = Config.device) -> None:
         checks = [
             *_indexer(client, tables, fp8),
             *_indexer(client, tables, "mxfp4"),
+            *_deepseek_layer(client, tables, fp8),
             *_attention(client, tables),
         ]
 
@@ -82,6 +84,41 @@ def _indexer(client: Client, tables: torch.Tensor, format: IndexFormat) -> Itera
     chosen = _warm(index.select, **call, k=K)
     best = kernels.reference_top_k(torch.from_numpy(scored.logits), rows, K)
     yield Check(f"{label} top {K}", chosen, float(np.mean(chosen.indices != best.numpy())), 0)
+
+
+def _deepseek_layer(client: Client, tables: torch.Tensor, fp8: IndexFormat) -> Iterator[Check]:
+    """V3.2's, in one call: it stores each sequence's new token, selects keys and attends."""
+    sizes: Any = {"layers": 1, "num_blocks": NUM_BLOCKS}
+    latent = client.create_latent_cache("latent", format="fp8_656", **sizes)
+    index = client.create_index_cache("latent index", format=fp8, **sizes)
+    local = kernels.LatentCache.zeros(kernels.LatentLayout(format="fp8_656"), NUM_BLOCKS)
+    rows, count = kernels.Rows.decode(tables, LENS), len(LENS)
+    slots = [rows.slots(row, BLOCK_SIZE) for row in range(count)]
+    old, new = np.concatenate([own[:-1] for own in slots]), np.array([own[-1] for own in slots])
+    keys, index_keys = (torch.randn(local.num_slots, size).bfloat16() for size in (576, 128))
+    latent.write(layer=0, keys=keys[old], slots=old)
+    index.write(layer=0, keys=index_keys[old], slots=old)
+    kernels.write_latent(local, keys, np.arange(local.num_slots))
+
+    q, index_q = torch.randn(count, 16, 576).bfloat16() / 2, torch.randn(count, 64, 128)
+    weights, scoring = torch.randn(count, 64), kernels.LatentScoring(softmax_scale=SOFTMAX_SCALE)
+    batch: Any = {"layer": 0, "block_tables": tables, "context_lens": LENS}
+    call = {**batch, "q": q, "softmax_scale": SOFTMAX_SCALE}
+    choice = {"index": index, "index_q": index_q, "weights": weights, "k": K}
+    tokens = {"keys": keys[new], "index_keys": index_keys[new], "slots": new}
+    layer = _warm(latent.select_attend, **call, **choice, **tokens)
+
+    def error(result: LatentResult, seen: list[np.ndarray]) -> float:
+        own_keys = (local.gather(torch.from_numpy(own)) for own in seen)
+        return _error(result.output, kernels.reference_latent(q, own_keys, scoring).output)
+
+    # A GPU's logits differ from the reference's in their last bits, which can change a selection.
+    logits = index.logits(**batch, q=index_q, weights=weights).logits
+    best = kernels.reference_top_k(torch.from_numpy(logits), rows, K).numpy()
+    chosen = [own[row[row >= 0]] for own, row in zip(slots, best, strict=True)]
+    yield Check("DeepSeek V3.2 layer", layer, error(layer, chosen), 5e-3)
+    dense = _warm(latent.attend, **call)
+    yield Check("dense latent", dense, error(dense, slots), 5e-3)
 
 
 def _attention(client: Client, tables: torch.Tensor) -> Iterator[Check]:

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from benchmarks.processes import ServerProcess
 from mqa_client import Client, InvalidArgument
 from mqa_kernels.indexer import torch_backend
+from mqa_kernels.latent import torch_backend as latent_backend
 from mqa_server.cli import app
 from tests.service.support import index_call
 
@@ -67,7 +68,8 @@ def test_serve_does_not_share_a_port(serve):
 def test_demo(device, backends):
     result = CliRunner().invoke(app, ["demo", f"--device={device}"])
     assert result.exit_code == 0
-    assert result.output.count(" ok ") == len(re.findall(backends, result.output)) == 7
+    assert result.output.count(" ok ") == len(re.findall(backends, result.output)) == 9
+    assert "DeepSeek V3.2 layer" in result.output
 
 
 @pytest.mark.parametrize(("width", "message"), [(0, "failed its check"), (4096, "WRONG")])
@@ -85,3 +87,28 @@ def test_demo_fails_on_a_wrong_answer(monkeypatch, width, message):
     result = CliRunner().invoke(app, ["demo", "--device=cpu"])
     assert result.exit_code == 1
     assert message in result.output
+
+
+def test_demo_fails_if_the_layer_drops_a_selected_key(monkeypatch):
+    right = latent_backend.sparse
+
+    def wrong(results, q, lists, *rest):
+        if (indices := lists[0].indices).shape[1] == 512:
+            indices[:, -1] = -1
+        right(results, q, lists, *rest)
+
+    monkeypatch.setattr(latent_backend, "sparse", wrong)
+    result = CliRunner().invoke(app, ["demo", "--device=cpu"])
+    assert result.exit_code == 1
+    [line] = [line for line in result.output.splitlines() if "WRONG" in line]
+    assert "DeepSeek V3.2 layer" in line
+
+
+def test_info_describes_latent_and_compressor_caches(server, client):
+    client.create_latent_cache("v32", layers=2, num_blocks=3, format="fp8_656")
+    client.create_compressor_cache("state", layers=1, num_blocks=2, ratio=4)
+    info = json.loads(CliRunner().invoke(app, ["info", "--address", server.address]).output)
+    assert {x["name"]: (x["kind"], x["spec"], x["block_bytes"]) for x in info["caches"]} == {
+        "v32": ("latent", {"format": "fp8_656", "block_size": 64}, 64 * 656),
+        "state": ("compressor", {"ratio": 4, "head_dim": 512, "speculative_tokens": 0}, 1 << 16),
+    }
