@@ -61,6 +61,10 @@ def test_a_cpu_passes_and_the_report_has_every_case(cpu_selftest):
     assert len({case["name"] for case in cases}) == len(cases)
     assert {case["group"] for case in cases} == {"fault", "sweep", "timed"}
     assert {case["backend"] for case in cases} == {"torch"}
+    families = {(case["group"], case["name"].split(":")[0]) for case in cases}
+    assert {(g, name) for g in ("fault", "sweep") for name in ("latent", "sparse")} <= families
+    assert {("timed", "decode, latent"), ("timed", "prefill, latent")} <= families
+    assert not [case["name"] for case in cases if "Layout(" in case["name"]]
     assert all(case["error"] <= case["limit"] for case in cases)
     for speed in (case["speed"] for case in cases if case["group"] == "timed"):
         rate = speed["bytes"] / speed["microseconds"] * 1e6

@@ -25,6 +25,8 @@ class Variant:
         words = [self.cache_kind.describe(self.layout)]
         for field in fields(self)[1:]:
             if (value := getattr(self, field.name)) != field.default:
+                if isinstance(value, type(self.layout)):
+                    value = self.cache_kind.describe(value)
                 words.append(field.name if value is True else f"{field.name}={value}")
         return f"{self.label}: {', '.join(words)}".replace("torch.", "")
 
