@@ -43,7 +43,8 @@ scheduler:
   ingress: []
   egress: []
 
-# The text of a --config-file and a --tuning-table. Give them with --set-file.
+# The text of a --config-file, which declares index, KV, latent and compressor caches, and of a
+# --tuning-table. Give them with --set-file.
 configFile: ""
 tuningTable: ""
 

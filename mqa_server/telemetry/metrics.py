@@ -70,7 +70,7 @@ class Metrics:
             registry=registry,
         )
         self.nan_scores = Counter(
-            "mqa_nan_scores", "NaN logits that Select passed over.", registry=registry
+            "mqa_nan_scores", "NaN logits that a selection passed over.", registry=registry
         )
         self.graph_replays = Counter(
             "mqa_graph_replays", "Calls that ran as a captured graph.", registry=registry

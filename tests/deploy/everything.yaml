@@ -41,10 +41,26 @@ configFile: |
   layers = 1
   num_blocks = 2
   warm = [{heads = 8}]
+
+  [[latent_caches]]
+  name = "latent"
+  layers = 1
+  num_blocks = 2
+  format = "fp8_656"
+  warm = [{heads = 8}]
+
+  [[compressor_caches]]
+  name = "state"
+  layers = 1
+  num_blocks = 2
+  ratio = 4
 tuningTable: |
   {"version": 1, "arch": "cpu", "entries": [{
     "operation": "logits", "heads": 8, "rows": 1, "longest": 4, "split_kv": 7,
     "cache": {"format": "fp8_e4m3fn", "layout": "plain", "head_dim": 128, "block_size": 64}
+  }, {
+    "operation": "sparse_attend", "heads": 8, "rows": 1, "longest": 128, "split_kv": 2,
+    "cache": {"format": "fp8_656", "block_size": 64}
   }]}
 startupSeconds: 601
 updateStrategy: OnDelete

@@ -47,10 +47,13 @@ def scrape_config(release, server):
 
 
 def load(client, seconds):
-    """Both kinds of cache, a stream, a NaN, an append that no row reads, and a refusal."""
+    """Each family, a stream, a NaN, an append that no row reads, and a refusal."""
     index = client.create_index_cache("index", layers=1, num_blocks=2)
     kv = client.create_kv_cache("kv", layers=1, num_blocks=2, kv_heads=1, head_dim=64)
+    latent = client.create_latent_cache("latent", layers=1, num_blocks=2)
     batch = {"block_tables": [[0, 1]], "context_lens": [3]}
+    layer = {"layer": 0, "q": np.ones((1, 8, 576)), "softmax_scale": 0.1}
+    choice = {"index_q": np.ones((1, 8, 128)), "weights": np.ones((1, 8)), "k": 2}
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         index.write(layer=0, keys=keys_with_logits(1, 2, 4), slots=[0, 1, 2])
@@ -58,6 +61,9 @@ def load(client, seconds):
         index.logits(**index_call(), keys=keys_with_logits(1), slots=[100])
         with kv.step(**batch) as step:
             step.attend(layer=0, q=np.ones((1, 8, 64)))
+        with latent.step(**batch) as step:
+            step.select_attend(index, **layer, **choice)
+            step.attend(**layer, reuse_top_k=2)
         with pytest.raises(InvalidArgument):
             index.logits(**index_call(block_tables=[[99]]))
         time.sleep(0.05)
@@ -98,6 +104,22 @@ def test_a_dashboard_query_has_data_for_the_chosen_pod_only(ask, full_release, n
     assert not numbers("other", "mqa-0")
 
 
+@pytest.mark.parametrize(
+    ("name", "operation", "legend"),
+    [
+        ("Calls A", "SelectAttend", {"operation": "SelectAttend"}),
+        ("Latency B", "LatentAttend", {"operation": "LatentAttend"}),
+        ("Latency by stage, p50 A", "SelectAttend", {"stage": "kernel"}),
+        ("Mean SplitKV A", "SelectAttend", {"operation": "SelectAttend"}),
+        ("Cache memory A", ".*", {"kind": "latent"}),
+    ],
+)
+def test_the_dashboard_shows_latent_attention(ask, name, operation, legend):
+    query = filled_in(QUERIES[name], namespace=".*", instance=".*", operation=operation)
+    [series] = [each for each in ask("query", query=query)["result"] if each["metric"] == legend]
+    assert float(series["value"][1]) > 0
+
+
 def test_the_dashboards_menus_have_choices(ask, full_release):
     choices = {}
     for variable in DASHBOARD["templating"]["list"]:
@@ -106,7 +128,9 @@ def test_the_dashboards_menus_have_choices(ask, full_release):
             match = {"match[]": filled_in(series, namespace=".*")}
             choices[variable["name"]] = ask(f"label/{label}/values", **match)
     assert (choices["namespace"], choices["instance"]) == ([full_release.namespace], ["mqa-0"])
-    assert {"Select", "Attend"} <= set(choices["operation"])
+    assert {"Select", "Attend", "LatentAttend", "SelectAttend", "V4Attend"} <= set(
+        choices["operation"]
+    )
 
 
 def test_every_series_that_an_alert_reads_exists_and_is_the_releases_own(ask):
@@ -126,7 +150,7 @@ def test_the_loads_mistakes_fire_their_alerts_and_no_other(ask):
 
     eventually(lambda: len(firing()) >= 2)
     assert firing() == {
-        "Select met NaN logits on mqa-0.",
+        "A selection met NaN logits on mqa-0.",
         "Calls to mqa-0 append tokens that none of their rows reads.",
     }
 

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import trustme
 
@@ -51,6 +52,17 @@ def test_the_flags_the_config_file_and_the_tuning_table_take_effect(connect):
     for flag, value in EVERYTHING["server"].items():
         if flag.startswith("max-"):
             assert getattr(limits, flag.replace("-", "_")) == value
+
+
+def test_the_config_file_and_the_tuning_table_serve_a_sparse_layer(connect):
+    with connect() as client:
+        assert client.compressor_cache("state").info.spec.ratio == 4
+        latent, call = client.latent_cache("latent"), index_call(lens=[128])
+        latent.write(layer=0, keys=np.full((128, 576), 7.0), slots=range(128))
+        call |= {"index_q": call["q"], "q": np.zeros((1, 8, 576)), "softmax_scale": 0.1}
+        result = latent.select_attend(client.index_cache("index"), **call, k=128)
+    np.testing.assert_allclose(result.output, 7, rtol=1e-6)
+    assert result.split_kv == 2
 
 
 def test_a_tcp_lane_works_with_the_generated_secrets(connect):

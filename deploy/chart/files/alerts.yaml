@@ -111,13 +111,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps compiling kernels, and calls wait for each."
-          action: Add the shapes that clients send to the cache's warm list.
+          action: Add the shapes that clients send to the cache's warm list. Warm V4's layers with a step of padding.
 
       - alert: MqaNanScores
         expr: increase(mqa_nan_scores_total{job="mqa-server"}[10m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Select met NaN logits on {{ $labels.instance }}."
+          summary: "A selection met NaN logits on {{ $labels.instance }}."
           action: Look for NaN in the model's queries, weights and keys, and in imported blocks.
 
       - alert: MqaUnreadAppends
