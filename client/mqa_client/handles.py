@@ -126,7 +126,7 @@ class Step(Source):
         self._bound: dict[Hashable, list[Any]] = {}
         """By the shape of call, one for each link that has carried it."""
         self._known: dict[Hashable, Any] = {}
-        """What its calls have worked out from the batch."""
+        """What its calls leave for later ones, such as what they work out from the batch."""
 
     def _fill_source(self, source: pb.CacheSource, layer: int | None) -> None:
         self._cache._fill_source(source, layer)

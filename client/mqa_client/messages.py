@@ -93,7 +93,7 @@ def _encode(field: Any, value: Any) -> object:
             if is_number and isinstance(value, Integral) and abs(int(value)) < 2**31:
                 return int(value)
             wanted = "an integer of 32 bits"
-        case FieldDescriptor.TYPE_FLOAT:
+        case FieldDescriptor.TYPE_FLOAT | FieldDescriptor.TYPE_DOUBLE:
             if (number := as_float(value)) is not None:
                 return number
             wanted = "a number"

@@ -34,7 +34,7 @@ _SCALARS = frozenset(
 _OTHER_LAYERS = frozenset(
     f"{name}_layer" for request in _REQUESTS for name in other_caches(request)
 )
-_PLAIN = frozenset({int, bool, str})
+_PLAIN = frozenset({int, bool, str, float})
 _ROUNDS_TO_ZERO = 2.0**-150
 """In float32."""
 

@@ -8,9 +8,6 @@ from torch import Tensor, nn
 from examples.latent.caches import Caches
 from mqa_client import Compressor, Indexer, LatentStep
 
-EPSILON = 1e-6
-"""Of the server's norms."""
-
 
 def projected(module: nn.Module, x: Tensor, place: dict[str, Any]) -> Compressor:
     """The inputs of a layer's compressor, or of its indexer's."""
@@ -44,6 +41,7 @@ class V4Attention(nn.Module):
             sinks=own.sinks,
             window=own.sliding_window,
             softmax_scale=own.scaling,
+            norm_eps=own.config.rms_norm_eps,
             compressor=projected(own.compressor, x, self.entries) if self.entries else None,
             indexer=self.indexer(x, q_latent) if self.index else None,
         ).output
@@ -61,8 +59,6 @@ class V4Attention(nn.Module):
 
 
 def adapt_v4(model: nn.Module, caches: Caches) -> list[nn.Module]:
-    if (epsilon := model.config.rms_norm_eps) != EPSILON:
-        raise NotImplementedError(f"rms_norm_eps is {epsilon}; it must be {EPSILON}")
     adapters, by_ratio = [], defaultdict(list)
     for layer in model.layers:
         original, rope = layer.self_attn, layer.self_attn.rope_layer_type

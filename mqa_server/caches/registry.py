@@ -12,6 +12,7 @@ import torch
 from mqa_kernels import Device, InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_server.caches.limits import Limits
+from mqa_server.caches.positions import HeldPositions
 from mqa_server.caches.spec import Spec
 from mqa_server.errors import CacheExists, NoSuchCache, StaleHandle, check_limit
 
@@ -36,6 +37,7 @@ class Cache:
     num_blocks: int
     padded_pool: torch.Tensor
     """uint8 `[layers, num_blocks or a few more, block_bytes]`, contiguous, each layer aligned."""
+    positions: HeldPositions | None = None
 
     @property
     def pool(self) -> torch.Tensor:
@@ -126,7 +128,8 @@ class Registry:
         padding = -num_blocks % (_LAYER_ALIGNMENT // math.gcd(_LAYER_ALIGNMENT, block_bytes))
         shape = (layers, num_blocks + padding, block_bytes)
         pool = torch.zeros(shape, dtype=torch.uint8, device=self._device.torch_device)
-        cache = Cache(Handle(name, secrets.randbits(63) + 1), spec, num_blocks, pool)
+        positions = HeldPositions(layers, num_blocks) if spec.holds_state else None
+        cache = Cache(Handle(name, secrets.randbits(63) + 1), spec, num_blocks, pool, positions)
         self._caches = self._caches | {name: cache}
         log.info("cache created", extra={"cache": name, "bytes": cache.pool.nbytes})
         if cache.padded_slots >= 2**31:

@@ -18,6 +18,8 @@ class Spec:
     """Its name in messages, metrics and config files."""
     noun: ClassVar[str]
     """Its name in a sentence: "an index cache"."""
+    holds_state: ClassVar[bool] = False
+    """Whether a block holds only a sequence's latest positions, of which the server keeps track."""
 
     def __post_init__(self) -> None:
         _ = self.block_layout  # Making the layout checks the fields.

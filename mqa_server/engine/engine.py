@@ -27,7 +27,7 @@ from mqa_server.engine.workspace import Workspace
 from mqa_server.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
-    from mqa_server.operations.bound import BoundCall
+    from mqa_server.operations.bound import BoundCall, Checked
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +77,7 @@ class Engine:
             if not (graphs and layers and (graph := graphs.find(job, layers, workspace))):
                 return job.reply(launch(pause))
             layer = layers[OWN].number
+            _admit(job, layers)
             if graph.replays >= CHECKED_REPLAYS:
                 self._metrics.graph_replays.inc()
                 return job.reply(self._replay(graph, job, layer, payloads, caller))
@@ -99,7 +100,7 @@ class Engine:
         self,
         bound: "BoundCall",
         layer: int,
-        checked: Bytes,
+        checked: "Checked",
         fence: Fence | None,
         presence: Callable[[], Callable[[], None]],
     ) -> float | None:
@@ -121,8 +122,11 @@ class Engine:
                 self._registry.find(handle)
             if fence is not None:
                 self._fences.admit(fence)
+            data, other_layers = checked
+            if other_layers:
+                bound.job.admit(other_layers)
             self._record.note(self._entry(bound.job.description))
-            graph.launch(bound.job, layer, checked)
+            graph.launch(bound.job, layer, data)
             queue.launched[bound] = time.monotonic()
             bound.workspace.finished.record(self._stream)
         except RuntimeError:
@@ -269,12 +273,13 @@ class Engine:
         caches = {name: layer.wrapped() for name, layer in layers.items()}
         caches = caches or {OWN: apart(job.inline_cache, staging.device)}
         operands = {name: Operands(caches[name], x.plan, x.slots) for name, x in job.uses.items()}
+        _admit(job, layers)  # Only now, because other calls may have run during the copies.
         if (selection := job.selection) is not None and selection.is_reused:
             tensors[SELECTION] = selection.find()
         caller.stopwatch.lap("copy_in")
         results = job.run(Inputs(operands, tensors, partial(self._wait_and, pause))) or {}
         if selection is not None and not selection.is_reused:
-            selection.keep(results.pop(SELECTION))
+            selection.keep(layers[OWN].number, results.pop(SELECTION))
         staging.wait()
         caller.stopwatch.lap("kernel")
         return {name: staging.fetch(x, pause, lane) for name, x in results.items()}
@@ -292,6 +297,11 @@ class Engine:
         except RuntimeError as error:
             self._queue.fail(str(error).partition("\n")[0])
             self._queue.check_alive()
+
+
+def _admit(job: Job, layers: Mapping[str, Layer]) -> None:
+    if len(layers) > 1:
+        job.admit({name: layer.number for name, layer in layers.items()})
 
 
 def _same(a: object, b: object) -> bool:

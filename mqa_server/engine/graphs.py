@@ -91,10 +91,10 @@ class Graph:
         if job.selection is None:
             captured.graph.replay()
         else:
-            self._replay_with(job.selection, captured)
+            self._replay_with(job.selection, layer, captured)
         self.replays += 1
 
-    def _replay_with(self, use: SelectionUse, captured: _Captured) -> None:
+    def _replay_with(self, use: SelectionUse, layer: int, captured: _Captured) -> None:
         """A selection is copied in or out, because several steps may take turns with one graph."""
         if use.is_reused:
             kept = use.find()
@@ -106,7 +106,7 @@ class Graph:
             # Allocated first: once the graph has answered the client, the call must not fail.
             kept = captured.buffers[OWN].tables.new_empty(use.shape)
             captured.graph.replay()
-            use.keep(kept.copy_(captured.selection[SELECTION]))
+            use.keep(layer, kept.copy_(captured.selection[SELECTION]))
 
 
 class Graphs:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from mqa_kernels import Slots
+from mqa_kernels import Backend, Slots
 from mqa_kernels.planning.plan import Plan
+from mqa_server.caches.positions import Continuation
 from mqa_server.engine.backends import SelfCheck
 from mqa_server.engine.selections import SelectionUse
 from mqa_server.engine.staging import Bytes, TensorType
@@ -22,6 +23,11 @@ LAYER_STARTS = "layer_starts"
 the first slot of the layer of each."""
 SELECTION = "selection"
 """The result that a job keeps for its step, or the tensor in which a later one finds it."""
+SELECTOR = "selector"
+"""The further cache whose layer says which selection a job means to reuse."""
+
+UNCAPTURABLE: frozenset[Backend] = frozenset({"torch"})
+"""It reads values on the host, which no graph can."""
 
 MAX_GRAPH_PLAN_BYTES = 8 << 20
 MAX_GRAPH_SCRATCH_BYTES = 64 << 20
@@ -42,6 +48,7 @@ class CacheUse(NamedTuple):
     """How many of the appended tokens no row reads."""
     following: Callable[[Any], "CacheUse | None"] | None = None
     """The same for a later step, if that fits the launches. Its caller must hold the device."""
+    continuation: Continuation | None = None
 
 
 class Operands(NamedTuple):
@@ -96,6 +103,8 @@ class Job:
     """Makes the reply's fields of the results, on the host."""
     self_checks: tuple[SelfCheck, ...] = ()
     """Kernels that must pass their self-check before this job runs."""
+    part_backends: frozenset[Backend] = frozenset()
+    """Those of its kernels that have no plan, such as its writes."""
     inline_cache: Any = None
     uses: Mapping[str, CacheUse] = field(default_factory=lambda: {OWN: CacheUse()})
     selection: SelectionUse | None = None
@@ -107,6 +116,21 @@ class Job:
     @property
     def unread_tokens(self) -> int:
         return max(use.unread_tokens for use in self.uses.values())
+
+    def admit(self, layers: Mapping[str, int]) -> None:
+        """Checks it against what earlier calls left in its further caches, and notes what it will.
+
+        The caller must hold the device, and launch the job next.
+        """
+        if self.selection is not None and SELECTOR in layers:
+            self.selection.check(layers[SELECTOR])
+        checked = [
+            (use.continuation, layers[name], use.continuation.checked_firsts(name, layers[name]))
+            for name, use in self.uses.items()
+            if use.continuation is not None
+        ]
+        for continuation, layer, firsts in checked:
+            continuation.record(layer, firsts)
 
     def reply(self, results: Results) -> Results:
         execution = self.uses[OWN].execution
@@ -123,6 +147,7 @@ class Job:
         if (
             self.signature is None
             or self.layout is None
+            or self.part_backends & UNCAPTURABLE
             or sum(plan.buffer.nbytes for plan in plans) > MAX_GRAPH_PLAN_BYTES
             or sum(plan.scratch_bytes for plan in plans) > MAX_GRAPH_SCRATCH_BYTES
         ):

@@ -23,6 +23,7 @@ class StepId(NamedTuple):
 class _Kept(NamedTuple):
     step: int
     cache: str
+    layer: int
     indices: torch.Tensor
 
 
@@ -34,16 +35,16 @@ class Selections:
         self._bytes = 0
         self._kept = OrderedDict[int, _Kept]()
 
-    def keep(self, step: StepId, cache: str, indices: torch.Tensor) -> None:
+    def keep(self, step: StepId, cache: str, layer: int, indices: torch.Tensor) -> None:
         if not step.id:
             return
         self._drop(step.series)
-        self._kept[step.series] = _Kept(step.id, cache, indices)
+        self._kept[step.series] = _Kept(step.id, cache, layer, indices)
         self._bytes += indices.nbytes
         while self._bytes > self._max_bytes or len(self._kept) > MAX_SELECTIONS:
             self._drop(next(iter(self._kept)))
 
-    def find(self, step: StepId, shape: tuple[int, int]) -> torch.Tensor:
+    def find(self, step: StepId, shape: tuple[int, int]) -> _Kept:
         rows, k = shape
         if (kept := self._kept.get(step.series)) is None or kept.step != step.id:
             raise InvalidArgument(
@@ -57,7 +58,7 @@ class Selections:
                 f"k = {kept.indices.shape[1]} and {len(kept.indices)} rows"
             )
         self._kept.move_to_end(step.series)
-        return kept.indices
+        return kept
 
     def forget(self, cache: str) -> None:
         for series in [series for series, kept in self._kept.items() if kept.cache == cache]:
@@ -74,11 +75,22 @@ class SelectionUse(NamedTuple):
     selections: Selections
     step: StepId
     cache: str
+    """That of the call that selects."""
     shape: tuple[int, int]
     is_reused: bool
 
-    def keep(self, indices: torch.Tensor) -> None:
-        self.selections.keep(self.step, self.cache, indices)
+    def keep(self, layer: int, indices: torch.Tensor) -> None:
+        self.selections.keep(self.step, self.cache, layer, indices)
+
+    def check(self, layer: int) -> None:
+        """Calls on several links can overtake each other, and a selecting call can fail."""
+        kept = self.selections.find(self.step, self.shape)
+        if (kept.cache, kept.layer) != (self.cache, layer):
+            raise InvalidArgument(
+                f"reuse_top_k is for the selection of layer {layer} of {self.cache!r}, but the "
+                f"step's last is of layer {kept.layer} of {kept.cache!r}; a select_attend must "
+                "succeed before the calls that reuse it, and they must return before the next"
+            )
 
     def find(self) -> torch.Tensor:
-        return self.selections.find(self.step, self.shape)
+        return self.selections.find(self.step, self.shape).indices

@@ -173,6 +173,7 @@ def _prepare_write(
         layer_data=descale_data,
         checked=frozenset({"descales"}),
         self_checks=self_checks,
+        part_backends=frozenset({backend}),
     )
 
 

@@ -1,8 +1,10 @@
 """A bound call: a checked and planned call, which later lacks only its layer and its data."""
 
 import struct
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,17 +19,27 @@ from mqa_server.operations.call import Call, Payload, Step
 _REMEMBERED = 1024
 """Each layer may have scales and sinks of its own."""
 
+Checked: TypeAlias = tuple[Bytes, Mapping[str, int]]
+"""A call's data for the control memory, and the layers of its further caches."""
+
 
 class BoundCall:
     def __init__(
-        self, call: Call, job: Job, workspace: Workspace, layers: int, exclusion_count: int
+        self,
+        call: Call,
+        job: Job,
+        workspace: Workspace,
+        layers: Mapping[str, int],
+        exclusion_count: int,
     ) -> None:
+        """`layers` has the number of layers in each of its caches."""
         assert isinstance(call.cache, Handle)
         assert job.layout is not None
         self.name = type(call.operation).__name__
         self.job, self.layout = job, job.layout
         self.handles = call.cache, *call.other_caches.values()
-        self.layers = layers
+        self.layers = layers[OWN]
+        self._other_layers = {name: layers[name] for name in call.other_caches}
         self.exclusion_count = exclusion_count
         """It is out of date once a back end has been excluded."""
         self.workspace = workspace
@@ -37,7 +49,7 @@ class BoundCall:
         """Those of a reply. Its arrays lie in the workspace."""
         tensors = {name: Payload(tensor.type, b"") for name, tensor in call.tensors.items()}
         self._call = replace(call, tensors=tensors, planning=nullcontext)
-        self._checked: dict[bytes, Bytes] = {}
+        self._checked: dict[bytes, Checked] = {}
         ends = (
             job.layout.tensors[n] + x.type.nbytes for n, x in tensors.items() if n in job.checked
         )
@@ -48,23 +60,26 @@ class BoundCall:
         self.job, self._call.step = job, step
         self.fields["execution"] = job.uses[OWN].execution
 
-    def checked_data(self) -> Bytes:
+    def checked_data(self) -> Checked:
         """The scales and the like, copied out of the client's reach and checked."""
         if self.job.checks_against_step:
-            call = self._with_data(bytes(self.workspace.memory[: self._given_end]))
-            return self.layout.pack_checked(self.job.layer_data(call))
+            return self._check(bytes(self.workspace.memory[: self._given_end]))
         given = bytes(self.workspace.memory[wire.SCALARS_AT : self._given_end])
         if (checked := self._checked.get(given)) is None:
-            call = self._with_data(bytes(wire.SCALARS_AT) + given)
             if len(self._checked) >= _REMEMBERED or len(given) > 2048:
                 self._checked.clear()
-            checked = self._checked[given] = self.layout.pack_checked(self.job.layer_data(call))
+            checked = self._checked[given] = self._check(bytes(wire.SCALARS_AT) + given)
         return checked
 
     def whole_call(self, layer: int) -> Call:
         """For the general way, where there is no graph."""
         memory = bytes(self.workspace.memory[: self.layout.request_end])
         return replace(self._with_data(memory), layer=layer)
+
+    def _check(self, memory: bytes) -> Checked:
+        call = self._with_data(memory)
+        layers = {name: call.layer_of(name, count) for name, count in self._other_layers.items()}
+        return self.layout.pack_checked(self.job.layer_data(call)), layers
 
     def _with_data(self, memory: bytes) -> Call:
         call, view = self._call, memoryview(memory)

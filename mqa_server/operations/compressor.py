@@ -37,6 +37,7 @@ class Rings(NamedTuple):
 class CompressorSpec(Spec):
     kind = "compressor"
     noun = "a compressor cache"
+    holds_state = True
 
     ratio: int
     head_dim: int = 512

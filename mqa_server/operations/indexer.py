@@ -194,6 +194,7 @@ def _prepare_write(
         run=run,
         tensors={"keys": call.tensors["keys"].type},
         self_checks=self_checks,
+        part_backends=frozenset({backend}),
     )
 
 

@@ -150,6 +150,7 @@ class KernelCall:
             layer_data=lambda call: {**job.layer_data(call), **write.layer_data(call)},
             checked=job.checked | write.checked,
             self_checks=write.self_checks + job.self_checks,
+            part_backends=write.part_backends,
             uses={OWN: job.uses[OWN]._replace(slots=slots, unread_tokens=unread)},
         )
 

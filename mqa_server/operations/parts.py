@@ -56,6 +56,7 @@ def joined(call: Call, server: Resources, jobs: Sequence[Job], run: Run) -> Job:
         layer_data=lambda call: {**own.layer_data(call), LAYER_STARTS: layer_starts(call)},
         checked=own.checked | {LAYER_STARTS},
         self_checks=tuple(check for job in jobs for check in job.self_checks),
+        part_backends=frozenset(backend for job in jobs for backend in job.part_backends),
         uses=uses,
         signature=call.signature if all(job.signature for job in jobs) else None,
     )

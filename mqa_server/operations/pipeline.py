@@ -45,7 +45,7 @@ class Pipeline:
             return None
         if len(call.scalars) > MAX_SCALARS or call.tensors.keys() - job.tensors.keys():
             return None
-        layers = self.server.registry.find(call.cache).layers
+        layers = {name: layer.cache.layers for name, layer in self._layers(call).items()}
         bound = BoundCall(call, job, workspace, layers, exclusions)
         self._find_graph(bound)
         return bound

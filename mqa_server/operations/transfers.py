@@ -56,6 +56,8 @@ class ImportBlocks(Operation):
         def run(inputs: Inputs) -> None:
             sent = inputs.tensors
             layer[sent["ids"]] = theirs.reorder(sent["blocks"].flatten(1), cache.spec)
+            if cache.positions:
+                cache.positions.trust(call.layer or 0, ids.numpy())
 
         job = _job("ImportBlocks", run, {"blocks": blocks.type}, ids=ids)
         return replace(job, transfer_bytes=blocks.type.nbytes)
@@ -103,6 +105,8 @@ class CopyBlocks(Operation):
         server.limits.check_scratch(size * block_bytes)
 
         def run(inputs: Inputs) -> None:
+            if cache.positions:
+                cache.positions.copy(call.layer, sources.numpy(), targets.numpy())
             chunks = [ids.split(size) for ids in inputs.tensors.values()]
             for some in layers.split(room // (size * block_bytes)):
                 for read, written in zip(*chunks, strict=True):

@@ -55,7 +55,7 @@ def decode_call(
     for name, value in given.items():
         if isinstance(value, pb.Tensor):
             tensors[name] = _payload(name, value, memory)
-        elif isinstance(value, float):
+        elif isinstance(value, float) and name not in operation.__dataclass_fields__:
             scalars[name] = value
         elif isinstance(value, pb.CacheLayer) and name != "cache":
             others[name], scalars[f"{name}_layer"] = decode_handle(value.handle), float(value.layer)

@@ -127,8 +127,9 @@ def test_an_fp8_format_costs_no_more_than_its_rounding(client, name):
     [
         (V3, {"q_lora_rank": None, "rope_interleave": False}),
         (V4, {"compress_ratios": [4, 0, 4], "sliding_window": 24, "index_topk": 4}),
+        (V4, {"rms_norm_eps": 0.1}),
     ],
-    ids=["no query latent, halved RoPE", "two layers of a ratio, a short window"],
+    ids=["no query latent, halved RoPE", "two layers of a ratio, a short window", "epsilon"],
 )
 def test_other_configs_match(client, name, changes):
     assert_matches(run(client, name, (30, 5), 4, **changes), BFLOAT16)
@@ -185,20 +186,10 @@ def test_a_fault_in_decode_alone_fails_the_comparison(client, monkeypatch, name,
     assert (found.selections["wrong"] > 0) == (fault is one_key_too_few)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"rms_norm_eps": 1e-5}, "rms_norm_eps is 1e-05; it must be 1e-06"),
-        (
-            {"rope_parameters": CONFIGS[V4]["rope_parameters"] | {"attention_factor": 1.25}},
-            "attention_factor is 1.25; it must be 1",
-        ),
-    ],
-    ids=["epsilon", "amplitude"],
-)
-def test_what_the_server_cannot_honour_raises(client, changes, message):
-    with pytest.raises(NotImplementedError, match=message):
-        run(client, V4, [4], 1, **changes)
+def test_what_the_server_cannot_honour_raises(client):
+    rope = CONFIGS[V4]["rope_parameters"] | {"attention_factor": 1.25}
+    with pytest.raises(NotImplementedError, match=r"attention_factor is 1\.25; it must be 1"):
+        run(client, V4, [4], 1, rope_parameters=rope)
 
 
 def test_the_program_prints_its_comparison(server, capsys):

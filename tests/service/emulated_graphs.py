@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mqa_kernels.conformance.compare import EXACT
-from mqa_server.engine import engine, graphs, workspace
+from mqa_server.engine import engine, graphs, job, workspace
 from mqa_server.operations import kernel_call
 
 
@@ -26,6 +26,7 @@ def server_with_graphs(serve, **settings):
         patch.setattr(engine, "check_graph_replay", lambda _: EXACT)
         patch.setattr(graphs.Graphs, "_record", lambda _, body: SimpleNamespace(replay=body))
         patch.setattr(kernel_call, "may_pause", lambda _: False)
+        patch.setattr(job, "UNCAPTURABLE", frozenset())
         patch.setattr(workspace.Workspace, "pinned_control", control)
         for name in ("pin", "unpin"):
             patch.setattr(workspace, name, Mock())

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from mqa_client import AsyncClient, Client, InvalidArgument, StaleHandle
+from mqa_kernels.conformance.indexer.variants import IndexWriteVariant
+from mqa_server.engine.backends import Backends
 from mqa_server.engine.selections import Selections, StepId
 from mqa_server.operations.latent import indices as listed
 from tests.service.latent import (
@@ -158,6 +160,50 @@ def test_a_selection_serves_only_its_own_step_and_rows(caches):
     assert all_bytes(latent) == before
 
 
+def test_another_layer_s_selection_is_not_reused(caches, linked):
+    """Here a call fails. One that is overtaken on another link looks the same to the server."""
+    latent, index = linked.latent_cache("latent"), caches[1]
+    with latent.step(**(batch := batch_of(40, 20))) as step:
+        step.select_attend(index, **layer_call(0))
+        for _ in range(4):
+            step.attend(**attend_call(1), reuse_top_k=5)
+        with pytest.raises(InvalidArgument, match="index_layer is 2"):
+            step.select_attend(index, **layer_call(2, index_layer=2))
+        before, message = (
+            all_bytes(latent),
+            "of layer 2 of 'latent', but the step's last is of layer 0",
+        )
+        for lse in (False, True):  # The second is a new shape, and so is not bound.
+            with pytest.raises(InvalidArgument, match=message):
+                step.attend(**attend_call(3), reuse_top_k=5, return_lse=lse)
+        assert all_bytes(latent) == before
+        step.select_attend(index, **(choice := layer_call(2, index_layer=1)))
+        result = step.attend(**(call := attend_call(3)), reuse_top_k=5)
+    assert_right(result, latent, batch, **call, indices=selected(index, batch, **choice))
+
+
+def test_a_call_whose_write_falls_to_torch_gets_no_graph(server, caches, monkeypatch):
+    """As on a GPU where the write's kernel has failed its self-check."""
+    if not has_graphs(server):
+        pytest.skip("needs graphs")
+    choose = Backends.choose
+
+    def falling(backends, variant, requested):
+        return choose(
+            backends, variant, "torch" if type(variant) is IndexWriteVariant else requested
+        )
+
+    monkeypatch.setattr(Backends, "choose", falling)
+    monkeypatch.setattr("mqa_server.engine.job.UNCAPTURABLE", frozenset({"torch"}))
+    latent, index = caches
+    for appended, replays in (({"keys": None}, 0), ({"keys": None, "index_keys": None}, 2)):
+        before = metric(server, "mqa_graph_replays_total")
+        with latent.step(**batch_of(40, 20)) as step:
+            for _ in range(3):
+                step.select_attend(index, **layer_call(0) | appended)
+        assert metric(server, "mqa_graph_replays_total") - before == replays
+
+
 def test_a_bound_call_s_indices_are_checked_against_its_own_step(caches, linked, messages):
     latent, stepped, indices = caches[0], linked.latent_cache("latent"), [[39, 2], [-1, 19]]
     with stepped.step(**batch_of(40, 20)) as step:
@@ -259,8 +305,8 @@ def test_a_busy_client_s_steps_do_not_evict_another_s_selection(serve):
 def test_selections_are_bounded_and_go_with_their_cache():
     selections, steps = Selections(max_bytes=100), [StepId(n, n) for n in (1, 2, 3)]
     for step, cache in zip(steps, "aab", strict=True):
-        selections.keep(step, cache, torch.full((2, 5), step.id).int())
-        assert selections.find(steps[0], (2, 5))[0, 0] == 1
+        selections.keep(step, cache, 0, torch.full((2, 5), step.id).int())
+        assert selections.find(steps[0], (2, 5)).indices[0, 0] == 1
     selections.forget("b")
     for step in steps[1:]:
         with pytest.raises(ValueError, match="has no selection"):

@@ -52,7 +52,7 @@ def test_a_sequence_moves_with_its_exported_blocks(client):
         for layer in range(cache.info.layers)
     ]
     model.layers, layers = [replace(layer) for layer in model.layers], model.layers
-    model.run((range(50, 127), range(10)), is_judged=False)
+    model.run((range(50), range(30)), is_judged=False)
     model.layers = layers
     for cache, layer, blocks in saved:
         cache.import_blocks(layer=layer, block_ids=range(len(blocks)), blocks=blocks)
@@ -127,6 +127,8 @@ def test_a_bad_call_changes_no_cache(client):
         ({"norm_weight": torch.ones(448)}, r"^norm_weight has shape \[448\]"),
         ({"q": call["q"].to(torch.float8_e4m3fn)}, "the dtype of q"),
         ({"window": 0}, "window is 0"),
+        ({"norm_eps": 0}, "norm_eps is 0.0; it must be from 1e-30"),
+        ({"norm_eps": "small"}, "norm_eps is 'small'; it must be a number"),
         ({"compressor": None}, "index is set; it needs entries, which is missing"),
         ({"compressor": "four"}, "compressor is a str; it must be a Compressor"),
         ({"indices": [[0], [0]]}, "index and indices are set"),

@@ -2,9 +2,9 @@
 
 import pytest
 
-from mqa_client import Client
+from mqa_client import Client, InvalidArgument
 from tests.service.support import metric
-from tests.service.v4 import Model, spans
+from tests.service.v4 import Model, batch_of, spans
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +25,30 @@ def test_a_model_prefills_and_decodes(server, client, messages):
     assert messages["V4Attend"] == 4
     if metric(server, "mqa_graph_replay_enabled"):
         assert metric(server, "mqa_graph_replays_total") - replays == 4 * 4 - 4
+
+
+def test_each_epsilon_has_its_own_bound_call(client, messages):
+    model = Model(client)
+    model.layers[3].eps = 2.0
+    model.layers = model.layers[1::2]
+    model.run(spans(0, 0, 5), is_judged=False)
+    for position in (5, 6, 7):
+        model.run(spans(position, position))
+    assert messages["V4Attend"] == 2 + 2
+
+
+def test_a_bound_call_does_not_move_to_a_step_of_ranges(client):
+    layer = (model := Model(client)).layers[0]
+    with model.window.step(**(batch := batch_of(spans(0, 0)))) as step:
+        step.v4_attend(**layer.call(spans(0, 0)))
+    ranges = {
+        "context_lens": None,
+        "row_sequences": [0, 1],
+        "row_starts": [0, 0],
+        "row_ends": [1, 1],
+    }
+    with pytest.raises(InvalidArgument, match="this call needs context_lens"):
+        model.window.step(**batch | ranges).v4_attend(**layer.call(spans(0, 0)))
 
 
 def test_chunks_that_would_spoil_the_state_if_repeated_get_no_graph(client):

@@ -61,13 +61,13 @@ def compressor(client, name, cache, ratio, layer, **state):
     return Compressor(cache=cache, state=state, layer=layer, kv=kv, gates=gates, **weights)
 
 
-def entries_of(whole, sequence, length, hadamard=False):
+def entries_of(whole, sequence, length, eps, hadamard=False):
     return mqa.reference_compress(
         whole.kv[sequence, :length],
         whole.gates[sequence, :length],
         ratio=whole.state.info.spec.ratio,
         rotation=rotation(range(length)),
-        norm=RMSNorm(whole.norm_weight),
+        norm=RMSNorm(whole.norm_weight, eps),
         ape=whole.ape,
         hadamard=hadamard,
     )
@@ -81,6 +81,7 @@ class Layer:
     compressor: Compressor | None = None
     indexer: Compressor | None = None
     hadamard: bool = False
+    eps: float = 1e-6
 
     def __post_init__(self):
         self.q, self.keys = bfloat16s(2, LONGEST, HEADS, 512), bfloat16s(2, LONGEST, 512)
@@ -94,6 +95,8 @@ class Layer:
         call = {"layer": self.number, "norm_weight": self.norm_weight, "sinks": self.sinks}
         call |= {"q": new_rows(self.q, spans), "keys": new_rows(self.keys, spans)}
         call |= {"frequencies": FREQUENCIES, "window": WINDOW, "return_lse": True}
+        if self.eps != Layer.eps:
+            call["norm_eps"] = self.eps
         if self.compressor:
             call["compressor"] = new(self.compressor)
         if self.indexer:
@@ -118,15 +121,19 @@ class Layer:
         for row, (sequence, p) in enumerate(rows):
             recent = range(max(0, p + 1 - WINDOW), p + 1)
             keys = self.keys[sequence, recent]
-            keys = mqa.reference_rotate(keys, rotation(recent), norm=RMSNorm(self.norm_weight))
+            keys = mqa.reference_rotate(
+                keys, rotation(recent), norm=RMSNorm(self.norm_weight, self.eps)
+            )
             if self.compressor:
-                entries = entries_of(self.compressor, sequence, p + 1)
+                entries = entries_of(self.compressor, sequence, p + 1, self.eps)
                 if self.indexer:
                     chosen = np.asarray(result.indices[row])
                     self._assert_best(chosen, sequence, p)
                     entries = entries[chosen[chosen >= 0]]
                 keys = torch.cat([keys, entries])
-            q = mqa.reference_rotate(self.q[sequence, [p]], rotation([p]), norm=RMSNorm())
+            q = mqa.reference_rotate(
+                self.q[sequence, [p]], rotation([p]), norm=RMSNorm(eps=self.eps)
+            )
             scoring = LatentScoring(softmax_scale=512**-0.5, sinks=self.sinks)
             right = mqa.reference_latent(q, [keys], scoring)
             output = mqa.reference_rotate(right.output, rotation([p]), inverse=True)
@@ -136,7 +143,7 @@ class Layer:
 
     def _assert_best(self, chosen, sequence, p):
         """As far as FP8 can tell the entries apart."""
-        keys = entries_of(self.indexer, sequence, p + 1, self.hadamard)
+        keys = entries_of(self.indexer, sequence, p + 1, self.eps, self.hadamard)
         q = mqa.reference_rotate(self.index_q[sequence, [p]], rotation([p]), hadamard=self.hadamard)
         logits = self.weights[sequence, p].double() @ (q[0] @ keys.T).relu()
         assert (chosen >= 0).sum() == min(K, len(keys))

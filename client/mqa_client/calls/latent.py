@@ -7,7 +7,7 @@ import ml_dtypes
 from mqa_client.calling import Call, flattening
 from mqa_client.calls.blocks import write_tokens
 from mqa_client.calls.kernel import call_kernel
-from mqa_client.handles import Resident, Source
+from mqa_client.handles import Resident, Source, Step
 from mqa_client.outputs import MainResult
 from mqa_client.results import Backend, LatentResult, Schedule, SelectAttendResult, Timings
 from mqa_client.wire import service_pb2 as pb
@@ -16,6 +16,8 @@ from mqa_client.wire.tensors import TensorLike
 OUTPUT = MainResult(
     "output", lambda q: (ml_dtypes.bfloat16 if q.itemsize == 1 else q.dtype, (*q.shape[:2], 512))
 )
+_SELECTED = "selected"
+"""In a step: the layer of the last `select_attend` that was begun, whatever became of it."""
 
 
 def write(
@@ -36,6 +38,12 @@ def write(
     return (yield from write_tokens(self, layer, slots, {"keys": keys}, timeout, **options))
 
 
+def _attend(self: Source, *, timeout: float | None = None, **arguments: Any) -> Call[LatentResult]:
+    _, fields = yield from call_kernel(self, pb.LatentAttendRequest, OUTPUT, arguments, timeout)
+    return LatentResult(**fields)
+
+
+@flattening(_attend)
 def attend(
     self: Source,
     *,
@@ -59,7 +67,7 @@ def attend(
     backend: Backend | None = None,
     out: TensorLike | None = None,
     timeout: float | None = None,
-) -> Call[LatentResult]:
+) -> dict[str, Any]:
     """Causal attention of absorbed `q` `[rows, heads, head_dim]`, after writing any `keys`.
 
     Args:
@@ -75,9 +83,10 @@ def attend(
         out: an array or tensor to hold the output, `[rows, heads, 512]`.
     """
     arguments = dict(locals())
-    del arguments["self"], arguments["timeout"]
-    _, fields = yield from call_kernel(self, pb.LatentAttendRequest, OUTPUT, arguments, timeout)
-    return LatentResult(**fields)
+    del arguments["self"]
+    if reuse_top_k is not None and isinstance(self, Step):
+        arguments.update(selector=self._cache, selector_layer=self._known.get(_SELECTED, layer))
+    return arguments
 
 
 def _select_attend(
@@ -128,4 +137,6 @@ def select_attend(
     """
     arguments = dict(locals(), index_layer=layer if index_layer is None else index_layer)
     del arguments["self"]
+    if isinstance(self, Step):
+        self._known[_SELECTED] = layer
     return arguments

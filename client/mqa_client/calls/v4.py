@@ -71,6 +71,7 @@ def v4_attend(
     indices: TensorLike | None = None,
     window: int = 128,
     softmax_scale: float = 512**-0.5,
+    norm_eps: float = 1e-6,
     block_tables: TensorLike | None = None,
     context_lens: TensorLike | None = None,
     cu_seqlens_q: TensorLike | None = None,
@@ -93,6 +94,7 @@ def v4_attend(
     Args:
         norm_weight: `[512]`, of the keys.
         frequencies: `[32]`, the layer's RoPE: the angle of each pair at position 1.
+        norm_eps: of every norm, the compressors' too: the model's `rms_norm_eps`.
         compressor: None in a layer of ratio 0.
         indexer, indices: either chooses among the entries. By default a row sees all of them.
         entry_tables: like `block_tables`, for the caches of the entries and of the index.

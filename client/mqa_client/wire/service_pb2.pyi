@@ -723,7 +723,7 @@ class AttendResponse(_message.Message):
     def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., kernel: _Optional[_Union[AttentionKernel, str]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class LatentAttendRequest(_message.Message):
-    __slots__ = ("cache", "q", "batch", "execution", "append", "indices", "reuse_top_k", "window", "softmax_scale", "sinks", "q_descale", "kv_descale", "return_lse", "fence", "attachment")
+    __slots__ = ("cache", "q", "batch", "execution", "append", "indices", "reuse_top_k", "window", "softmax_scale", "sinks", "q_descale", "kv_descale", "return_lse", "fence", "selector", "attachment")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     Q_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -738,6 +738,7 @@ class LatentAttendRequest(_message.Message):
     KV_DESCALE_FIELD_NUMBER: _ClassVar[int]
     RETURN_LSE_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
+    SELECTOR_FIELD_NUMBER: _ClassVar[int]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     cache: CacheSource
     q: Tensor
@@ -753,8 +754,9 @@ class LatentAttendRequest(_message.Message):
     kv_descale: float
     return_lse: bool
     fence: Fence
+    selector: CacheLayer
     attachment: bytes
-    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., indices: _Optional[_Union[Tensor, _Mapping]] = ..., reuse_top_k: _Optional[int] = ..., window: _Optional[int] = ..., softmax_scale: _Optional[float] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., q_descale: _Optional[float] = ..., kv_descale: _Optional[float] = ..., return_lse: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[NewTokens, _Mapping]] = ..., indices: _Optional[_Union[Tensor, _Mapping]] = ..., reuse_top_k: _Optional[int] = ..., window: _Optional[int] = ..., softmax_scale: _Optional[float] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., q_descale: _Optional[float] = ..., kv_descale: _Optional[float] = ..., return_lse: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., selector: _Optional[_Union[CacheLayer, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class LatentAttendResponse(_message.Message):
     __slots__ = ("output", "lse", "execution", "timings", "attachment")
@@ -855,7 +857,7 @@ class V4Tokens(_message.Message):
     def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ..., entry_kv: _Optional[_Union[Tensor, _Mapping]] = ..., entry_gates: _Optional[_Union[Tensor, _Mapping]] = ..., index_kv: _Optional[_Union[Tensor, _Mapping]] = ..., index_gates: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class V4AttendRequest(_message.Message):
-    __slots__ = ("cache", "q", "batch", "execution", "append", "norm_weight", "frequencies", "sinks", "softmax_scale", "window", "return_lse", "fence", "entries", "entry_state", "entry_norm_weight", "indices", "index", "index_state", "index_norm_weight", "index_q", "weights", "k", "hadamard", "return_indices", "attachment")
+    __slots__ = ("cache", "q", "batch", "execution", "append", "norm_weight", "frequencies", "sinks", "softmax_scale", "window", "return_lse", "fence", "norm_eps", "entries", "entry_state", "entry_norm_weight", "indices", "index", "index_state", "index_norm_weight", "index_q", "weights", "k", "hadamard", "return_indices", "attachment")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     Q_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -868,6 +870,7 @@ class V4AttendRequest(_message.Message):
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     RETURN_LSE_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
+    NORM_EPS_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     ENTRY_STATE_FIELD_NUMBER: _ClassVar[int]
     ENTRY_NORM_WEIGHT_FIELD_NUMBER: _ClassVar[int]
@@ -893,6 +896,7 @@ class V4AttendRequest(_message.Message):
     window: int
     return_lse: bool
     fence: Fence
+    norm_eps: float
     entries: CacheLayer
     entry_state: CacheLayer
     entry_norm_weight: Tensor
@@ -906,7 +910,7 @@ class V4AttendRequest(_message.Message):
     hadamard: bool
     return_indices: bool
     attachment: bytes
-    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[V4Tokens, _Mapping]] = ..., norm_weight: _Optional[_Union[Tensor, _Mapping]] = ..., frequencies: _Optional[_Union[Tensor, _Mapping]] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., softmax_scale: _Optional[float] = ..., window: _Optional[int] = ..., return_lse: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., entries: _Optional[_Union[CacheLayer, _Mapping]] = ..., entry_state: _Optional[_Union[CacheLayer, _Mapping]] = ..., entry_norm_weight: _Optional[_Union[Tensor, _Mapping]] = ..., indices: _Optional[_Union[Tensor, _Mapping]] = ..., index: _Optional[_Union[CacheLayer, _Mapping]] = ..., index_state: _Optional[_Union[CacheLayer, _Mapping]] = ..., index_norm_weight: _Optional[_Union[Tensor, _Mapping]] = ..., index_q: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., k: _Optional[int] = ..., hadamard: bool = ..., return_indices: bool = ..., attachment: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, cache: _Optional[_Union[CacheSource, _Mapping]] = ..., q: _Optional[_Union[Tensor, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., append: _Optional[_Union[V4Tokens, _Mapping]] = ..., norm_weight: _Optional[_Union[Tensor, _Mapping]] = ..., frequencies: _Optional[_Union[Tensor, _Mapping]] = ..., sinks: _Optional[_Union[Tensor, _Mapping]] = ..., softmax_scale: _Optional[float] = ..., window: _Optional[int] = ..., return_lse: bool = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., norm_eps: _Optional[float] = ..., entries: _Optional[_Union[CacheLayer, _Mapping]] = ..., entry_state: _Optional[_Union[CacheLayer, _Mapping]] = ..., entry_norm_weight: _Optional[_Union[Tensor, _Mapping]] = ..., indices: _Optional[_Union[Tensor, _Mapping]] = ..., index: _Optional[_Union[CacheLayer, _Mapping]] = ..., index_state: _Optional[_Union[CacheLayer, _Mapping]] = ..., index_norm_weight: _Optional[_Union[Tensor, _Mapping]] = ..., index_q: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., k: _Optional[int] = ..., hadamard: bool = ..., return_indices: bool = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class V4AttendResponse(_message.Message):
     __slots__ = ("output", "lse", "indices", "nan_count", "execution", "timings", "attachment")

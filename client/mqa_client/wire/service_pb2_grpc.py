@@ -263,8 +263,9 @@ class MqaServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def V4Attend(self, request, context):
-        """Runs a whole attention layer of DeepSeek V4. Unlike other appends, its compressors' cannot be
-        repeated once a sequence has more new tokens than 1 + speculative_tokens.
+        """Runs a whole attention layer of DeepSeek V4. It is refused if a compressor's state lacks the
+        positions before the new tokens, as it may when a sequence's last call is repeated with more
+        of them than 1 + speculative_tokens.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -10,7 +10,7 @@ from mqa_kernels import MAX_K, Attention, InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_kernels.conformance.latent.variants import LatentVariant
 from mqa_server.caches.registry import Handle
-from mqa_server.engine.job import Inputs, Job
+from mqa_server.engine.job import SELECTOR, Inputs, Job
 from mqa_server.engine.selections import SelectionUse
 from mqa_server.engine.staging import TensorType
 from mqa_server.operations.call import Call, Payload, Resources
@@ -50,6 +50,8 @@ class LatentAttend(KernelOperation):
         choices = {"indices": call.tensors.get("indices"), **vars(self), "return_lse": None}
         if len(given := [name for name, value in choices.items() if value is not None]) > 1:
             raise InvalidArgument(f"{' and '.join(given)} are set; a call takes only one of them")
+        if SELECTOR in call.other_caches and self.reuse_top_k is None:
+            raise InvalidArgument("selector is set; it needs reuse_top_k, which is missing")
         checked = LatentCall(call, server, self.return_lse)
         if "indices" in call.tensors:
             return _listed_job(checked, call, server)
@@ -78,5 +80,6 @@ def _reusing_job(checked: LatentCall, call: Call, server: Resources, k: int) -> 
     shape = len(checked.rows), check_int("reuse_top_k", k, 1, MAX_K)
     if not (call.step.id.id and isinstance(call.cache, Handle)):
         raise InvalidArgument(f"reuse_top_k is {k}; it is only for a call in a step with an id")
-    use = SelectionUse(server.selections, call.step.id, call.cache.name, shape, is_reused=True)
+    selector = call.other_caches.get(SELECTOR, call.cache)
+    use = SelectionUse(server.selections, call.step.id, selector.name, shape, is_reused=True)
     return checked.attention_job(checked.sparse_plan(k), attend_to_selection, selection=use)

@@ -75,6 +75,7 @@ def _prepare_write(
         layer_data=lambda call: {"descale": scalars_bytes(kv_descale_of(call, layout))},
         checked=frozenset({"descale"}),
         self_checks=self_checks,
+        part_backends=frozenset({backend}),
     )
 
 

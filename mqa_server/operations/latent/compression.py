@@ -9,14 +9,16 @@ from mqa_kernels import InvalidArgument, RMSNorm
 from mqa_kernels.checks import FLOAT_DTYPES, check_choice, check_tensor
 from mqa_kernels.conformance.latent.transforms import CompressVariant, IndexCompressVariant
 from mqa_kernels.conformance.placement import pool_placement
+from mqa_kernels.latent.compressor import overlap
 from mqa_kernels.planning.slots import slots_tensor
+from mqa_server.caches.positions import Continuation, HeldPositions
 from mqa_server.caches.registry import Cache
 from mqa_server.caches.spec import Spec
 from mqa_server.engine.job import CacheUse, Inputs, Job
 from mqa_server.operations.call import Call, Resources, Step, required
 from mqa_server.operations.compressor import CompressorSpec
 from mqa_server.operations.indexer import IndexSpec
-from mqa_server.operations.latent.entries import Entries
+from mqa_server.operations.latent.entries import Entries, NewTokens
 from mqa_server.operations.latent.window import rotation_of
 
 S = TypeVar("S", bound=Spec)
@@ -53,6 +55,7 @@ def compressor_job(
     entries: Entries,
     target: Cache,
     read: CacheUse,
+    norm_eps: float,
     hadamard: bool = False,
 ) -> Job:
     """`read` is how the call then reads `target`, which gets the new entries."""
@@ -76,7 +79,8 @@ def compressor_job(
         **options,
     )
     backend, self_checks = server.backends.choose(variant, call.execution.backend)
-    capacity = state.num_blocks
+    capacity, held = state.num_blocks, state.positions
+    assert held is not None
 
     def run(inputs: Inputs) -> None:
         (cache, _, slots), (rings, _, owners) = (inputs.caches[name] for name in fields[:2])
@@ -90,28 +94,42 @@ def compressor_job(
             state=rings.state,
             state_slots=slots_tensor(owners, rings),
             rotation=rotation_of(inputs),
-            norm=RMSNorm(weight),
+            norm=RMSNorm(weight, norm_eps),
             backend=backend,
             **options,
         )
 
     def is_repeatable(step: Step) -> bool:
         """More new tokens overwrite rows of the rings that the first of them pools."""
-        return entries.most_new_tokens(step) <= 1 + spec.speculative_tokens
+        counts = entries.new_tokens(step, capacity).counts
+        return bool(counts.max(initial=0) <= 1 + spec.speculative_tokens)
+
+    def state_use(step: Step) -> CacheUse:
+        new = entries.new_tokens(step, capacity)
+        return CacheUse(slots=new.state_slots, continuation=_continuation(held, spec, new))
 
     # The check of a new graph runs its job twice.
     suits_graph = is_repeatable(call.step)
 
     def following(step: Step) -> CacheUse | None:
-        is_alike = is_repeatable(step) == suits_graph
-        return CacheUse(slots=entries.state_slots(step, capacity)) if is_alike else None
+        return state_use(step) if is_repeatable(step) == suits_graph else None
 
-    use = CacheUse(slots=entries.state_slots(call.step, capacity), following=following)
+    use = state_use(call.step)._replace(following=following)
     slots = target.num_blocks * layout.block_size
     return Job(
         description=f"{backend} on {variant}",
         run=run,
         self_checks=self_checks,
+        part_backends=frozenset({backend}),
         uses={fields.cache: entries.writing(read, call.step, slots), fields.state: use},
         signature=suits_graph or None,
     )
+
+
+def _continuation(held: HeldPositions, spec: CompressorSpec, new: NewTokens) -> Continuation:
+    """An entry pools its own group of `ratio` tokens, and at ratio 4 the group before."""
+    ratio, length, stops = spec.ratio, spec.block_layout.length, new.starts + new.counts
+    first_read = ((new.starts // ratio + 1 - overlap(ratio)) * ratio).clip(0)
+    # Of new tokens that would fill the rings, the kernel may leave out the oldest.
+    first_kept = stops - length + (new.counts >= length)
+    return Continuation(held, new.sequences, new.blocks, first_read, new.starts, stops, first_kept)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from mqa_kernels import InvalidArgument, Rows, Slots, SparsePlan, plan_sparse
-from mqa_kernels.checks import check_range, check_unique, host_indices
+from mqa_kernels.checks import Indices, check_range, check_unique, host_indices
 from mqa_server.caches.registry import Cache
 from mqa_server.engine.job import CacheUse
 from mqa_server.errors import calling_them
@@ -18,6 +18,16 @@ from mqa_server.operations.steps import Following, rows_of, slots_of
 T = TypeVar("T")
 
 _NAMES = {"block_tables": "entry_tables", "slots": "the list of the new entries' slots"}
+
+
+class NewTokens(NamedTuple):
+    state_slots: Slots
+    """Each row's block in a compressor cache, or -1 for padding."""
+    sequences: Indices
+    """Those that have new tokens. The other arrays have a value for each of them."""
+    blocks: Indices
+    starts: Indices
+    counts: Indices
 
 
 @dataclass(frozen=True)
@@ -70,14 +80,10 @@ class Entries:
 
         return with_slots(read, step)._replace(following=following)
 
-    def state_slots(self, step: Step, capacity: int) -> Slots:
-        """Each row's block in a compressor cache, or -1 for padding."""
+    def new_tokens(self, step: Step, capacity: int) -> NewTokens:
+        """For a compressor cache of so many blocks."""
         key = self.num_rows, capacity
-        return step.remember("state slots", key, lambda: self._state_slots(step, capacity))
-
-    def most_new_tokens(self, step: Step) -> int:
-        rows = self._token_rows(step)
-        return int(np.bincount(rows.sequences[rows.ends > 0]).max(initial=0))
+        return step.remember("new tokens", key, lambda: self._new_tokens(step, capacity))
 
     def _token_rows(self, step: Step) -> Rows:
         return rows_of(step, self.server.limits, self.num_rows, None)
@@ -100,15 +106,20 @@ class Entries:
         ranges = {"row_sequences": rows.sequences, "row_starts": 0 * ends, "row_ends": ends}
         return Step({"block_tables": tables, **ranges}, slots)
 
-    def _state_slots(self, step: Step, capacity: int) -> Slots:
+    def _new_tokens(self, step: Step, capacity: int) -> NewTokens:
         rows = self._token_rows(step)
         given = required("state_ids", step.batch.get("state_ids"))
         ids = host_indices("state_ids", given, (len(rows.block_tables),))
-        is_used = np.bincount(rows.sequences[rows.ends > 0], minlength=len(ids)) > 0
+        is_live = rows.ends > 0
+        used, first_rows, counts = np.unique(
+            rows.sequences[is_live], return_index=True, return_counts=True
+        )
+        is_used = np.bincount(used, minlength=len(ids)) > 0
         check_range("state_ids", ids * is_used, 0, capacity - 1)
         check_unique("state_ids", ids[is_used])
         by_sequence = Slots(np.where(is_used, ids, -1), capacity, self.server.device)
-        return by_sequence.repeated(np.where(rows.ends > 0, rows.sequences, -1))
+        slots = by_sequence.repeated(np.where(is_live, rows.sequences, -1))
+        return NewTokens(slots, used, ids[used], rows.ends[is_live][first_rows] - 1, counts)
 
 
 def _check_consecutive(rows: Rows) -> None:

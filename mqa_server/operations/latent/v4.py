@@ -8,7 +8,7 @@ import torch
 
 import mqa_kernels
 from mqa_kernels import MAX_CONTEXT, InvalidArgument, KeyList, SparsePlan
-from mqa_kernels.checks import FLOAT_DTYPES, check_choice, check_int
+from mqa_kernels.checks import FLOAT_DTYPES, check_choice, check_float, check_int
 from mqa_kernels.conformance.latent.variants import SparseVariant
 from mqa_kernels.conformance.placement import pool_placement
 from mqa_kernels.formats.latent_layout import VALUE_DIM
@@ -41,6 +41,7 @@ class V4Attend(KernelOperation):
     schedules = ("balanced",)
 
     window: int = 128
+    norm_eps: float = 1e-6
     k: int = 0
     hadamard: bool = False
     return_lse: bool = False
@@ -53,7 +54,7 @@ class V4Attend(KernelOperation):
 
     def prepare(self, call: Call, server: Resources) -> Job:
         self._check_fields(call)
-        checked = WindowCall(replace(call, appends=True), server, self.return_lse)
+        checked = WindowCall(replace(call, appends=True), server, self.return_lse, self.norm_eps)
         if "entries" not in call.other_caches:
             own = checked.attention_job(self._plan(checked, 0), checked.attention(lambda _: None))
             return joined(call, server, [own], own.run)
@@ -77,7 +78,7 @@ class V4Attend(KernelOperation):
         )
         own = checked.attention_job(plan, checked.attention(partial(_entry_list, listed)), listed)
         read = entries.reading(call, cache, plan)
-        compress = compressor_job(call, server, ENTRIES, entries, cache, read)
+        compress = compressor_job(call, server, ENTRIES, entries, cache, read, self.norm_eps)
         wanted = {"indices": indexer[0].results["indices"]} if self.return_indices else {}
         checked.check_reply(sum(kind.nbytes for kind in wanted.values()))
 
@@ -98,6 +99,7 @@ class V4Attend(KernelOperation):
 
     def _check_fields(self, call: Call) -> None:
         check_int("window", self.window, 1, 2**31 - 1)
+        check_float("norm_eps", self.norm_eps)
         given = {*call.tensors, *call.other_caches, *(name for name, x in vars(self).items() if x)}
         for needed, dependants in _DEPENDANTS.items():
             if needed not in given and (stray := given.intersection(dependants)):
@@ -133,9 +135,12 @@ class V4Attend(KernelOperation):
             rotated = mqa_kernels.rotate(given, rotation, hadamard=hadamard, backend=backend)
             return select.run(inputs.adding({"index_q": rotated}))
 
+        read, checks = select.uses["index"], select.self_checks + self_checks
         return [
-            replace(select, run=run, self_checks=select.self_checks + self_checks, uses={}),
-            compressor_job(call, server, INDEX, entries, cache, select.uses["index"], hadamard),
+            replace(
+                select, run=run, self_checks=checks, part_backends=frozenset({backend}), uses={}
+            ),
+            compressor_job(call, server, INDEX, entries, cache, read, self.norm_eps, hadamard),
         ]
 
 
