@@ -9,11 +9,26 @@ import numpy as np
 import pytest
 import torch
 
+import mqa_kernels as mqa
 from mqa_client import AsyncClient, CallShape, Compressor, CompressorCacheSpec, InvalidArgument
 from mqa_server.caches.registry import Registry
+from tests.service.latent import stored
 from tests.service.support import metric
 from tests.service.v4 import BLOCK_TABLES, ENTRY_TABLES, Model, batch_of, spans
 from tests.support import Golden, assert_attention
+
+
+def effect_of_rounded_queries(g, window, entries):
+    """A GPU rounds the rotated queries to bfloat16. The golden layer is all in float32."""
+    rotation = mqa.Rotation(g.positions, cos=g.cos_cache, sin=g.sin_cache)
+    q = mqa.reference_rotate(g.q, rotation, norm=mqa.RMSNorm())
+    keys = [
+        torch.cat([window[: p + 1][-g.window :], entries[chosen[chosen >= 0]]])
+        for p, chosen in zip(g.positions, g.topk, strict=True)
+    ]
+    scoring = mqa.LatentScoring(softmax_scale=512**-0.5, sinks=g.attn_sink)
+    rounded, exact = (mqa.reference_latent(x, keys, scoring).output for x in (q.bfloat16(), q))
+    return mqa.reference_rotate(rounded - exact, rotation, inverse=True)
 
 
 @pytest.mark.parametrize("chunks", [[21], [5, 1, 1, 9, 1, 4]])
@@ -39,8 +54,12 @@ def test_the_golden_layer(client, chunks):
             entry_tables=[[2]], state_ids=[1],
         )  # fmt: skip
         outputs.append(result.output)
-    output = np.concatenate(outputs)[g.positions]
-    assert_attention(output.reshape(-1, 512), g.expected.flatten(0, 1))
+    output, expected = np.concatenate(outputs)[g.positions], g.expected
+    if result.backend != "torch":
+        slots = torch.arange(24)
+        keys = stored(window, 0).gather(slots), stored(entries, 0).gather(slots[16:])
+        expected = expected + effect_of_rounded_queries(g, *keys)
+    assert_attention(output.reshape(-1, 512), expected.flatten(0, 1))
 
 
 def test_a_sequence_moves_with_its_exported_blocks(client):
