@@ -76,6 +76,12 @@ def case_hint(word: object, choices: Collection[object]) -> str:
     return " (letter case matters)" if any(near) else ""
 
 
+def check_type(name: str, value: object, *types: type) -> None:
+    if not isinstance(value, types):
+        allowed = " or ".join(each.__name__ for each in types)
+        raise InvalidArgument(f"the type of {name} is {type(value).__name__}; it must be {allowed}")
+
+
 def check_shape(name: str, actual: Sequence[int], expected: Shape) -> None:
     if len(actual) != len(expected) or any(
         size != wanted and not isinstance(wanted, str)
@@ -88,6 +94,8 @@ def check_shape(name: str, actual: Sequence[int], expected: Shape) -> None:
 def check_tensor(
     name: str, tensor: torch.Tensor, shape: Shape, dtypes: Collection[torch.dtype]
 ) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise InvalidArgument(f"{name} is a {type(tensor).__name__}; it must be a tensor")
     check_shape(name, tensor.shape, shape)
     check_choice(f"the dtype of {name}", tensor.dtype, dtypes)
 

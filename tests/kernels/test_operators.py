@@ -8,11 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mqa_kernels as mqa
-from mqa_kernels import IndexLayout, KVLayout, aiter, deep_gemm, operators
+from mqa_kernels import IndexLayout, KVLayout, LatentLayout, aiter, deep_gemm, operators
+from mqa_kernels.graphs import capturing
 from tests.aiter.engines import CASES, index, vllm
 from tests.aiter.support import GPU, ints, same_bytes
 from tests.latent.writes import WriterStep
-from tests.support import FN, FORMATS, Golden, assert_logits
+from tests.support import FN, FORMATS, Golden, assert_attention, assert_logits
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +30,13 @@ class Layers:
 
     def __init__(self, layout, device="cpu"):
         torch.manual_seed(0)
-        is_index = isinstance(layout, IndexLayout)
+        select, sparse = partial(mqa.plan_select, k=4), partial(mqa.plan_sparse, k=4)
+        kind, planners, self.layer = {
+            IndexLayout: (mqa.IndexCache, [mqa.plan_logits, select], self.index),
+            KVLayout: (mqa.KVCache, [mqa.plan_attention], self.attend),
+            LatentLayout: (mqa.LatentCache, [mqa.plan_latent, sparse], self.attend_latent),
+        }[type(layout)]
         self.pool = torch.zeros(2, 3, layout.block_bytes, dtype=torch.uint8, device=device)
-        kind = mqa.IndexCache if is_index else mqa.KVCache
         self.caches = [kind.from_blocks(layout, blocks) for blocks in self.pool]
         self.lens = ints([0, 0], device)
         rows = mqa.DeviceRows.decode(ints([[2], [1]], device), self.lens)
@@ -41,10 +46,8 @@ class Layers:
         self.weights = torch.randn(2, 16).to(device)
         self.new = torch.randn(2, 10, 2, layout.head_dim).to(device)
         self.descale = torch.tensor(0.5, device=device)
-        planners = [mqa.plan_logits, partial(mqa.plan_select, k=4)]
-        planners = planners if is_index else [mqa.plan_attention]
+        self.chosen = ints([[-1, -1], [0, -1]], device)
         self.plans = [plan(self.caches[0], rows, heads=16) for plan in planners]
-        self.layer = self.index if is_index else self.attend
 
     def step(self, lens):
         self.lens.copy_(lens)
@@ -62,12 +65,20 @@ class Layers:
         mqa.write_kv(cache, new, -new, self.slots, v_descale=descale)
         return mqa.attend(self.q, cache, self.plans[0], mqa.Scoring(v_descale=descale))
 
+    def attend_latent(self, cache, new):
+        mqa.write_latent(cache, new[:, 0], self.slots)
+        scoring = mqa.LatentScoring(softmax_scale=self.descale)
+        keys, chosen = (mqa.KeyList(cache, x, plan=self.plans[1]) for x in (None, self.chosen))
+        dense = mqa.attend_latent(self.q, cache, self.plans[0], scoring)
+        return dense, mqa.attend_sparse(self.q, keys, scoring, extra_keys=chosen)
+
 
 LAYOUTS = {
     "index_fp8": IndexLayout(),
     "index_fp4": IndexLayout(format="mxfp4"),
     "kv_bf16": KVLayout(kv_heads=2, head_dim=64, block_size=16),
     "kv_fp8": KVLayout(kv_heads=2, head_dim=64, block_size=16, dtype=FN, token_scales=True),
+    "latent": LatentLayout(format="fp8_584", block_size=16),
 }
 
 
@@ -92,6 +103,23 @@ def assert_case_compiles(name, device, backend):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_step_of_the_library_compiles(layout):
     assert_step_compiles(LAYOUTS[layout], "cpu", "aot_eager")
+
+
+@pytest.mark.parametrize("device", [GPU])
+def test_a_latent_step_is_the_same_captured_or_recorded(device):
+    captured, eager, host = (Layers(LAYOUTS["latent"], x) for x in (device, device, "cpu"))
+    lens = ints([5, 3], device)
+    captured.step(lens)
+    torch.cuda.synchronize()
+    with capturing(torch.cuda.Stream()) as graph:
+        results = tree_leaves(captured.step(lens))
+    for new in ints([[0, 4], [2, 5], [4, 1]]):
+        lens.copy_(new)
+        graph.replay()
+        assert all(map(torch.equal, results, tree_leaves(eager.step(lens))))
+        for actual, expected in zip(results, tree_leaves(host.step(new)), strict=True):
+            if actual.ndim == 3:
+                assert_attention(actual, expected)
 
 
 def test_one_function_compiles_for_layouts_of_several_sizes():

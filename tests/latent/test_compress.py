@@ -242,6 +242,18 @@ def test_a_kernel_touches_nothing_outside_its_tensors(triton_target):
     assert not rings[:, [0, 3]].any()
 
 
+def test_a_models_parameters_are_taken_as_they_are(target):
+    ape, weight = (torch.randn(shape).to(target.device) for shape in ((4, 256), (128,)))
+    plain, step = (
+        small_step(target.device, ape=kind(ape), norm=RMSNorm(kind(weight)))
+        for kind in (torch.clone, torch.nn.Parameter)
+    )
+    for each in (plain, step):
+        mqa.compress(**each, backend=target.backend)
+    assert torch.equal(step["cache"], plain["cache"])
+    assert not any(part.requires_grad for part in (step["cache"], *step["state"]))
+
+
 def test_no_tokens_are_no_error(target):
     step = small_step(target.device, slots=[])
     step |= {name: step[name][:0] for name in ("kv", "gates", "state_slots")}
@@ -254,6 +266,8 @@ def test_no_tokens_are_no_error(target):
     ("change", "message"),
     [
         ({"ratio": 8}, "ratio is 8; it must be one of 4, 128"),
+        ({"norm": None}, "the type of norm is NoneType; it must be RMSNorm"),
+        ({"state_slots": [0] * 4}, "state_slots is a list; it must be a tensor"),
         ({"ratio": 4.0}, "ratio is 4.0"),
         ({"cache": mqa.LatentCache.zeros(mqa.LatentLayout(), 1)}, "head_dim is 576"),
         ({"kv": torch.ones(4, 128)}, r"kv has shape \[4, 128\]; it must be \[4, 256\]"),

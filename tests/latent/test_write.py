@@ -5,6 +5,8 @@ import torch
 
 from mqa_kernels import (
     DeviceSlots,
+    IndexCache,
+    IndexLayout,
     InvalidArgument,
     LatentCache,
     LatentLayout,
@@ -93,7 +95,7 @@ def test_a_scale_fits_the_finite_elements_of_its_group(target, format):
 def test_a_write_can_normalise_and_rotate(target, format):
     cache = LatentCache.zeros(LatentLayout(format=format, block_size=2), 4, target.device)
     keys = torch.randn(5, cache.layout.head_dim).to(target.device, torch.bfloat16) * 9
-    norm = RMSNorm(torch.rand_like(keys[0]) + 0.5)
+    norm = RMSNorm(torch.nn.Parameter(torch.rand_like(keys[0]) + 0.5))
     positions = torch.tensor([7, 0, 99_999, 3, 4], device=target.device)
     steps = {"norm": norm, "rotation": Rotation(positions, FREQUENCIES.to(target.device))}
     slots = torch.tensor([6, 1, 0, 7, 3])
@@ -136,6 +138,7 @@ def test_no_tokens_are_no_error(target):
     [
         ({"keys": torch.ones(2, 512)}, r"keys has shape \[2, 512\]; it must be \[2, 576\]"),
         ({"keys": torch.ones(2, 576).double()}, "the dtype of keys is torch.float64"),
+        ({"cache": IndexCache.zeros(IndexLayout(), 1)}, "the type of cache is IndexCache"),
         ({"slots": [0, 8]}, r"slots\[1\] is 8; it must be from -1 to 7"),
         ({"slots": DeviceSlots(torch.tensor([0, 8]))}, r"slots\[1\] is 8"),
         ({"slots": [1, 1]}, "slots holds 1 more than once"),
@@ -147,5 +150,5 @@ def test_no_tokens_are_no_error(target):
 def test_a_bad_write_is_refused_whole(change, message):
     cache = LatentCache.zeros(LatentLayout(format="fp8_656", block_size=4), 2)
     with pytest.raises(InvalidArgument, match=message):
-        write_latent(cache, **{"keys": torch.ones(2, 576), "slots": [0, 1], **change})
+        write_latent(**{"cache": cache, "keys": torch.ones(2, 576), "slots": [0, 1], **change})
     assert not cache.data.any()

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 
-from mqa_kernels.checks import FLOAT_DTYPES, IndexLike, check_choice, check_tensor
+from mqa_kernels.checks import FLOAT_DTYPES, IndexLike, check_choice, check_tensor, check_type
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer import cache as index_caches
@@ -59,12 +59,16 @@ def compress(
             A sequence's tokens must lie together, in order.
         slots: `[tokens]`, where the entry goes. It counts only for a token at a position p with
             `(p + 1) % ratio == 0`, which completes entry `p // ratio`. -1 skips the entry.
+            Only `DeviceSlots` may repeat a slot for the other tokens.
         state_slots: int32 or int64 `[tokens]`, the rings of each token's sequence. A token whose
             state slot or position is negative is padding.
         rotation: has each token's position. An entry is rotated by that of its own first token.
         ape: float `[ratio, width]`, whose row `p % ratio` is added to the gates.
         key_scales: for an `IndexCache`, as in `write_index_keys`.
     """
+    check_type("cache", cache, LatentCache, IndexCache, torch.Tensor)
+    check_type("rotation", rotation, Rotation)
+    check_type("norm", norm, RMSNorm)
     if isinstance(cache, torch.Tensor) and not isinstance(slots, DeviceSlots):
         slots = Slots.for_cache(slots, len(cache), Device.of(cache.device)).uploaded[0]
     else:

@@ -4,7 +4,12 @@ from typing import Any
 
 import torch
 
-from mqa_kernels.checks import check_planned_for, check_same_device, with_contiguous_rows
+from mqa_kernels.checks import (
+    check_planned_for,
+    check_same_device,
+    check_type,
+    with_contiguous_rows,
+)
 from mqa_kernels.latent import backends
 from mqa_kernels.latent.cache import LatentCache, from_operands, operands
 from mqa_kernels.latent.call import (
@@ -35,6 +40,8 @@ def attend_latent(
 
     The output is `[rows, heads, 512]`. Its dtype, and `between_runs`, are as for `attend`.
     """
+    check_type("plan", plan, LatentPlan)
+    check_type("scoring", scoring, LatentScoring)
     check_planned_for(cache, plan)
     results = Results.for_queries(q, out)
     if between_runs is None:

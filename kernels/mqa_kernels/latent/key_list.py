@@ -9,8 +9,10 @@ import torch
 from mqa_kernels.checks import (
     check_planned_for,
     check_range,
+    check_rising,
     check_same_device,
     check_tensor,
+    check_type,
     host_indices,
 )
 from mqa_kernels.errors import InvalidArgument
@@ -41,14 +43,22 @@ class KeyList:
     skips_outside: bool = False
     """Otherwise an index out of range raises, where that costs nothing: see `check`."""
 
+    def __post_init__(self) -> None:
+        check_type("cache", self.cache, LatentCache)
+        if self.plan is not None:
+            check_type("plan", self.plan, SparsePlan)
+
     def check(self) -> None:
-        """Waits for the device, and raises if an index in use is out of range."""
+        """Waits for the device, and raises if an offset, or an index in use, is out of range."""
         if self.indices is None:
             return
+        rows = len(self.indices) if self.offsets is None else max(0, len(self.offsets) - 1)
+        check_shapes(self, rows)
         indices = host_indices("indices", self.indices)
         if self.offsets is not None:
-            check_range("offsets", host_indices("offsets", self.offsets), 0, len(indices))
-        rows = len(indices) if self.offsets is None else len(self.offsets) - 1
+            offsets = host_indices("offsets", self.offsets)
+            check_range("offsets", offsets, 0, len(indices))
+            check_rising("offsets", offsets)
         for row, (first, stop, low, high) in enumerate(zip(*bounds_of(self, rows), strict=True)):
             own = indices.ravel()[first:stop]
             if len(bad := np.flatnonzero((own != -1) & ((own < low) | (own >= high)))):
@@ -67,7 +77,7 @@ def check_shapes(keys: KeyList, rows: int) -> None:
         check_planned_for(keys.cache, plan)
         check_same_device(device, plan=plan.buffer)
         if plan.num_rows != rows:
-            raise InvalidArgument(f"q has {rows} rows; the plan is for {plan.num_rows}")
+            raise InvalidArgument(f"there are {rows} rows; the plan is for {plan.num_rows}")
     if indices is None:
         if plan is None or lengths is not None or offsets is not None:
             raise InvalidArgument("indices is None; that needs a plan, and no lengths or offsets")

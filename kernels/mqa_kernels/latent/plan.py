@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from mqa_kernels.backends import choose_backend
-from mqa_kernels.checks import check_int, check_range
+from mqa_kernels.checks import check_int, check_range, check_type
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.latent_layout import VALUE_DIM, LatentLayout
@@ -134,7 +134,8 @@ def plan_sparse(
 ) -> SparsePlan:
     """Checks `rows` against `cache`, for a `KeyList` of positions.
 
-    `k` is about the most keys that a row will attend to. It decides only the split.
+    `k` is about the most keys that a row will attend to. It decides only the split, which is the
+    same for all rows under either schedule.
     """
     check_softmax_split(split_kv, schedule)
     heads, k = check_heads(heads), check_int("k", k, 0, MAX_CONTEXT)
@@ -162,6 +163,7 @@ def batch_of(
     backend: Backend | None = None,
     device: Device | None = None,
 ) -> Batch:
+    check_type("cache", cache, LatentCache)
     window = check_int("window", MAX_CONTEXT if window is None else window, 1, 2**31 - 1)
     device, block_size = device or cache.device, cache.layout.block_size
     return Batch(

@@ -2,7 +2,7 @@
 
 import torch
 
-from mqa_kernels.checks import FLOAT_DTYPES, check_int, check_same_device, check_tensor
+from mqa_kernels.checks import FLOAT_DTYPES, check_int, check_same_device, check_tensor, check_type
 from mqa_kernels.device import Backend
 from mqa_kernels.formats.latent_layout import ROPE_DIM, VALUE_DIM
 from mqa_kernels.latent.rotation import (
@@ -34,6 +34,7 @@ def rotate(
     vectors of 128, as `compress` can the indexer's keys. `out` may have any float dtype, and may be
     `x` itself; otherwise the two must not overlap.
     """
+    check_type("rotation", rotation, Rotation)
     out = x.new_empty(x.shape) if out is None else out
     _rotate(out, None if out is x else x, *operands(norm, rotation), inverse, hadamard, backend)
     return out

@@ -13,6 +13,7 @@ from mqa_kernels.checks import (
     check_range,
     check_same_device,
     check_tensor,
+    check_type,
     host_indices,
 )
 from mqa_kernels.errors import InvalidArgument
@@ -106,9 +107,16 @@ def operands(
     norm: RMSNorm | None, rotation: Rotation | None
 ) -> tuple[Any, Any, Any, Any, Any, Any, int, bool]:
     """Both as an operator takes them."""
-    weight, eps = (None, None) if norm is None else (norm.weight, norm.eps)
+    weight, eps = None, None
+    if norm is not None:
+        check_type("norm", norm, RMSNorm)
+        weight, eps = norm.weight, norm.eps
+        if eps is None:  # `torch.nn.RMSNorm`'s default. To an operator it would mean no norm.
+            check_float("eps", eps, allow_zero=True)
     if rotation is None:
         return weight, eps, None, None, None, None, 0, False
+    check_type("rotation", rotation, Rotation)
+    check_type("positions", rotation.positions, torch.Tensor)
     angles = rotation.frequencies, rotation.cos, rotation.sin
     return weight, eps, rotation.positions, *angles, rotation.offset, rotation.is_neox
 

@@ -1,12 +1,12 @@
 """Attention over listed latent keys, from one cache or two."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 
 from mqa_kernels.backends import choose_backend
-from mqa_kernels.checks import check_choice, checks_wait, with_contiguous_rows
+from mqa_kernels.checks import check_choice, check_type, checks_wait, with_contiguous_rows
 from mqa_kernels.device import Backend
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.latent import backends
@@ -43,10 +43,15 @@ def attend_sparse(
     `extra_keys` join the same softmax, as V4's compressed entries join its window. If `keys` has a
     plan, that gives the split and the back end.
     """
+    check_type("keys", keys, KeyList)
+    if extra_keys is not None:
+        check_type("extra_keys", extra_keys, KeyList)
+    check_type("scoring", scoring, LatentScoring)
     results = Results.for_queries(q, out)
     if between_runs is None:
         inputs = (*operands(keys), *operands(extra_keys), *scoring_operands(scoring))
-        _attend_sparse(results.output, results.lse, q, *inputs, split_kv=split_kv, backend=backend)
+        arguments: tuple[Any, ...] = (*inputs, split_kv, backend)
+        _attend_sparse(results.output, results.lse, q, *arguments)
     else:
         lists = [keys] if extra_keys is None else [keys, extra_keys]
         sparse_into(results, q, lists, scoring, split_kv, backend, between_runs)
@@ -87,7 +92,6 @@ def _attend_sparse(
     q_tensor: torch.Tensor | None,
     kv_descale: float,
     kv_tensor: torch.Tensor | None,
-    *,
     split_kv: int | None,
     backend: str | None,
 ) -> None:

@@ -93,6 +93,7 @@ def _pieces(span: range, device: torch.device) -> Iterator[torch.Tensor]:
         yield torch.arange(first, min(first + _KEYS_AT_ONCE, span.stop), device=device)
 
 
+@torch.no_grad()
 def _attend(
     results: Results, q: torch.Tensor, rows: slice, tiles: Iterable[_Tile], scoring: LatentScoring
 ) -> None:

@@ -10,6 +10,7 @@ from mqa_kernels.checks import (
     check_scalar,
     check_shape,
     check_tensor,
+    check_type,
 )
 from mqa_kernels.device import Backend
 from mqa_kernels.errors import InvalidArgument
@@ -51,6 +52,7 @@ def write_latent(
     A cache of plain FP8 stores them divided by `kv_descale`; attend with the same. FP8 and float16
     saturate, and a NaN stays a NaN. `norm` and `rotation` come first, as in `rotate`.
     """
+    check_type("cache", cache, LatentCache)
     stored, steps = caches.operands(cache), rotations.operands(norm, rotation)
     slots, descale = slots_tensor(slots, cache), split_scalar(kv_descale)
     arguments = *stored, keys, slots, *descale, *steps, backend

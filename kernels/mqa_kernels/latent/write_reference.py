@@ -9,6 +9,7 @@ from mqa_kernels.latent.compressor import overlap
 from mqa_kernels.latent.rotation import PAIRS, RMSNorm, Rotation
 
 
+@torch.no_grad()
 def reference_rotate(
     x: torch.Tensor,
     rotation: Rotation,

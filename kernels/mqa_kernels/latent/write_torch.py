@@ -1,4 +1,7 @@
-"""The latent writers in PyTorch. Arguments arrive checked."""
+"""The latent writers in PyTorch. Arguments arrive checked.
+
+Like the kernels, they take a model's parameters and leave no gradient.
+"""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -20,6 +23,7 @@ from mqa_kernels.latent.vectors import SCALE_FLOOR, Move, Vectors
 _Places: TypeAlias = tuple[torch.Tensor, ...]
 
 
+@torch.no_grad()
 def move(
     moves: Sequence[Move], slots: torch.Tensor | None, transform: Transform, device: Device
 ) -> None:
@@ -35,6 +39,7 @@ def move(
             _store(target, (tokens,), vectors)
 
 
+@torch.no_grad()
 def compress(step: Compression, transform: Transform, target: Target, device: Device) -> None:
     positions, states, length = step.positions(), step.state_slots.long(), step.state.kv.shape[1]
     kv, gates = step.kv.float(), step.gates.float()
@@ -68,6 +73,7 @@ def compress(step: Compression, transform: Transform, target: Target, device: De
     step.state.kv[place], step.state.gates[place] = kv[kept], gates[kept]
 
 
+@torch.no_grad()
 def write_indexer(
     inputs: IndexerInputs,
     slots: torch.Tensor,

@@ -131,7 +131,5 @@ def check_rows_on(device: torch.device, rows: DeviceRows) -> None:
 
 
 def _check(name: str, tensor: torch.Tensor, *shape: int | str) -> int:
-    if not isinstance(tensor, torch.Tensor):
-        raise InvalidArgument(f"{name} is a {type(tensor).__name__}; it must be a tensor")
     check_tensor(name, tensor, shape, INDEX_DTYPES)
     return tensor.shape[0]

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from mqa_kernels import (
     DeviceRows,
+    IndexCache,
+    IndexLayout,
     InvalidArgument,
     LatentCache,
     LatentLayout,
@@ -15,6 +17,7 @@ from mqa_kernels import (
     attend_latent,
     compile_count,
     plan_latent,
+    plan_sparse,
 )
 from mqa_kernels.formats.latent_layout import TOKENS
 from mqa_kernels.planning import chunks
@@ -150,9 +153,16 @@ def test_only_the_first_call_compiles(kernel_target):
     assert compile_count() == before
 
 
+CACHE = LatentCache.zeros(LatentLayout(), 2)
+SPARSE_PLAN = plan_sparse(CACHE, Rows.decode([[1]], [5]), heads=16, k=5)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"plan": SPARSE_PLAN}, "the type of plan is SparsePlan; it must be LatentPlan"),
+        ({"scoring": 0.1}, "the type of scoring is float; it must be LatentScoring"),
+        ({"scoring": replace(SCORING, sinks=[0.0] * 16)}, "sinks is a list; it must be a tensor"),
         ({"q": torch.zeros(1, 16, 512)}, r"q has shape \[1, 16, 512\]; it must be \[1, 16, 576\]"),
         ({"out": torch.zeros(1, 16, 576)}, r"out has shape .* must be \[1, 16, 512\]"),
         ({"scoring": LatentScoring(softmax_scale=-1.0)}, "softmax_scale is -1.0"),
@@ -161,9 +171,8 @@ def test_only_the_first_call_compiles(kernel_target):
     ],
 )
 def test_bad_calls(change, message):
-    cache = LatentCache.zeros(LatentLayout(), 2)
-    plan = plan_latent(cache, Rows.decode([[1]], [5]), heads=16)
-    call = {"q": torch.zeros(1, 16, 576), "cache": cache, "plan": plan, "scoring": SCORING}
+    plan = plan_latent(CACHE, Rows.decode([[1]], [5]), heads=16)
+    call = {"q": torch.zeros(1, 16, 576), "cache": CACHE, "plan": plan, "scoring": SCORING}
     with pytest.raises(InvalidArgument, match=message):
         attend_latent(**call | change)
 
@@ -171,6 +180,7 @@ def test_bad_calls(change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"cache": IndexCache.zeros(IndexLayout(), 2)}, "the type of cache is IndexCache"),
         ({"heads": 129}, "query heads is 129; it must be an integer from 1 to 128"),
         ({"rows": Rows.decode([[2]], [5])}, r"block_tables\[0, 0\] is 2; it must be from 0 to 1"),
         ({"split_kv": 2, "schedule": "balanced"}, "cannot be set with the balanced"),
@@ -178,6 +188,6 @@ def test_bad_calls(change, message):
     ],
 )
 def test_bad_plans(change, message):
-    call = {"rows": Rows.decode([[1]], [5]), "heads": 16}
+    call = {"cache": CACHE, "rows": Rows.decode([[1]], [5]), "heads": 16}
     with pytest.raises(InvalidArgument, match=message):
-        plan_latent(LatentCache.zeros(LatentLayout(), 2), **call | change)
+        plan_latent(**call | change)

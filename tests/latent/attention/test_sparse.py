@@ -14,6 +14,7 @@ from mqa_kernels import (
     Rows,
     attend_sparse,
     compile_count,
+    plan_latent,
     plan_sparse,
 )
 from mqa_kernels.formats.latent_layout import TOKENS
@@ -239,11 +240,25 @@ INDICES = torch.tensor([[4, -1], [-1, -1]])
         (KeyList(CACHE), "indices is None; that needs a plan"),
         (KeyList(CACHE, INDICES, lengths=torch.ones(3).int()), "lengths has 3 entries"),
         (KeyList(CACHE, INDICES[0], offsets=torch.tensor([0, 1, 3])), r"offsets\[2\] is 3"),
+        (KeyList(CACHE, INDICES[0], offsets=torch.tensor([0, 2, 1])), "must not be below the 2"),
+        (KeyList(CACHE, INDICES.tolist()), "indices is a list; it must be a tensor"),
+        (INDICES, "the type of keys is Tensor; it must be KeyList"),
     ],
 )
 def test_bad_lists(keys, message):
     with pytest.raises(InvalidArgument, match=message):
         attend_sparse(torch.zeros(2, 16, 576), keys, SCORING)
+
+
+def test_a_list_refuses_a_dense_plan():
+    """A kernel would find no split in it, and write nothing."""
+    with pytest.raises(InvalidArgument, match="type of plan is LatentPlan; it must be SparsePlan"):
+        KeyList(CACHE, INDICES, plan=plan_latent(CACHE, Rows.decode([[1], [0]], [5, 0]), heads=16))
+
+
+def test_a_lists_own_check_looks_at_shapes_first():
+    with pytest.raises(InvalidArgument, match="there are 1 rows; the plan is for 2"):
+        KeyList(CACHE, INDICES[:1], plan=PLAN).check()
 
 
 def test_two_caches_must_be_scaled_alike():
