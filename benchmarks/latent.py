@@ -7,6 +7,7 @@ import argparse
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
+from typing import get_args
 
 from benchmarks.attention import OUR_ERROR_LIMIT, PEER_ERROR_LIMIT
 from benchmarks.harness import Run, checked_error, chosen, print_setup, print_table, time_us
@@ -15,11 +16,12 @@ from benchmarks.latent_workloads import BLOCK, DENSE, SPARSE, V4, Batch, Workloa
 from mqa_kernels import Backend, Device, LatentLayout, backends_for, flash_mla
 
 Line = dict[str, object]
+Compare = Callable[[Workload, str, Sequence[Backend]], Line]
 
 
-def compare_attention(workload: Workload, device: str) -> Line:
+def compare_attention(workload: Workload, device: str, backends: Sequence[Backend]) -> Line:
     batch = Batch(workload, device)
-    ours: dict[str, Run] = {x: batch.ours(x) for x in backends(device, batch.layout)}
+    ours: dict[str, Run] = {x: batch.ours(x) for x in backends}
     ours["mqa_kernels.flash_mla"] = batch.flash_mla(flash_mla, pads_heads=False)
     peers = {}
     if device != "cpu":
@@ -34,9 +36,9 @@ def compare_attention(workload: Workload, device: str) -> Line:
     return timed(ours, peers, max(errors), device)
 
 
-def compare_layer(workload: Workload, device: str) -> Line:
+def compare_layer(workload: Workload, device: str, backends: Sequence[Backend]) -> Line:
     layer = Layer(workload, device)
-    ours = {x: layer.ours(x) for x in backends(device, layer.layout)}
+    ours = {x: layer.ours(x) for x in backends}
     peers = {} if device == "cpu" else {"DeepGEMM + FlashInfer + FlashMLA": layer.peers()}
     errors = [
         layer.checked_error(who, chain, OUR_ERROR_LIMIT, gives_slots=False)
@@ -47,17 +49,16 @@ def compare_layer(workload: Workload, device: str) -> Line:
     return timed(ours, peers, max(errors), device)
 
 
-def backends(device: str, layout: LatentLayout) -> list[Backend]:
+def every_backend(device: str) -> list[Backend]:
     """The default comes first."""
-    offered = backends_for(Device.of(device), layout)
+    offered = backends_for(Device.of(device), LatentLayout())
     return ["torch"] if device == "cpu" else [x for x in offered if x != "torch"]
 
 
 def timed(ours: Mapping[str, Run], peers: Mapping[str, Run], error: float, device: str) -> Line:
-    """A back end that does not serve this layout has an empty cell. The ratio is the default's."""
+    """The ratio is that of our first back end."""
     times = time_us({**peers, **ours}, on_cpu=device == "cpu")
-    kernels = [x for x in Device.of(device).backends if x != "torch" and device != "cpu"]
-    line: Line = {**dict.fromkeys([*peers, *kernels], ""), **times}
+    line: Line = {**times}
     if peers:
         line["Ratio"] = f"{times[next(iter(ours))] / min(times[peer] for peer in peers):.2f}"
     return line | {"Our error": f"{error:.1e}"}
@@ -68,7 +69,7 @@ def shrunk(workload: Workload) -> Workload:
     return replace(workload, lens=lens, next_n=min(workload.next_n, 3), k=workload.k // 64)
 
 
-TABLES: dict[str, tuple[Mapping[str, Workload], Callable[[Workload, str], Line]]] = {
+TABLES: dict[str, tuple[Mapping[str, Workload], Compare]] = {
     "Dense decode": (DENSE, compare_attention),
     "The top 2048 of 32K keys": (SPARSE, compare_attention),
     "V4: a window of 128 and selected entries, of 584 bytes each": (V4, compare_attention),
@@ -82,17 +83,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--dry-run", action="store_true", help="only our calls, on the CPU and at a tiny size"
     )
+    parser.add_argument(
+        "--backend", action="append", choices=get_args(Backend), help="only these; by default all"
+    )
     options = parser.parse_args(arguments)
     known = [name for workloads, _ in TABLES.values() for name in workloads]
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"there is no workload {unknown[0]}; choose from {' '.join(known)}")
     if not options.dry_run:
         print_setup()
+    device = "cpu" if options.dry_run else "cuda"
+    backends = options.backend or every_backend(device)
     for title, (workloads, compare) in TABLES.items():
         if named := chosen(workloads, options.names):
             lines = (
                 {"": name, "Work": work.description}
-                | (compare(shrunk(work), "cpu") if options.dry_run else compare(work, "cuda"))
+                | compare(shrunk(work) if options.dry_run else work, device, backends)
                 for name, work in named.items()
             )
             print_table(f"{title}, µs" + options.dry_run * " (a dry run: not these sizes)", lines)

@@ -11,6 +11,12 @@ def test_a_dry_run_checks_and_times_the_chosen_workloads(capsys):
     assert re.findall(r"^\| (\w\d) \|", capsys.readouterr().out, re.MULTILINE) == names
 
 
+@pytest.mark.interpreter
+def test_a_back_end_can_be_run_alone(capsys):
+    latent.main(["S1", "--dry-run", "--backend=triton"])
+    assert "| Work | triton | mqa_kernels.flash_mla |" in capsys.readouterr().out
+
+
 def test_an_unknown_workload_is_refused(capsys):
     with pytest.raises(SystemExit):
         latent.main(["M9"])
