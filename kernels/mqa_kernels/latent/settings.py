@@ -62,7 +62,9 @@ def _nvidia(device: Device, layout: LatentLayout) -> LatentSettings:
     if device.arch != "sm_90":  # Some have only 99 KiB of shared memory.
         return LatentSettings(narrow, wide)
     if layout.fp8:
-        return LatentSettings(replace(narrow, num_stages=3), wide)
+        narrow = replace(narrow, num_stages=3)
+        # Converting the other flavour by arithmetic leaves no registers for more queries.
+        return LatentSettings(narrow, wide if layout.fp8 == device.native_fp8 else narrow)
     narrow = LatentTile(queries=16, tile=64, num_stages=3)
     return LatentSettings(narrow, replace(wide, queries=64))
 
