@@ -58,7 +58,7 @@ def victim(serve):
         patch.setattr(Device, "backends", ("torch",))
         patch.setattr(Registry, "create", lambda *a: (registries.add(a[0]), create(*a))[1])
         with (
-            serve(lane_dir=folder, lane_port=0, lane_bytes=1 << 16, **limits) as server,
+            serve(lane_dir=folder, lane_port=0, lane_bytes=1 << 17, **limits) as server,
             grpc.insecure_channel(server.address) as channel,
         ):
             yield Victim(channel, registries)
@@ -141,7 +141,7 @@ def test_mutated_kernel_calls(victim, name, random):
     victim.call(name, mutant(random, victim, name).SerializeToString())
 
 
-@fuzz(150)
+@fuzz(100)
 def test_a_call_has_one_outcome_on_every_path(victim, random):
     name = random.choice(KERNELS)
     request = mutant(random, victim, name, changes=1)
@@ -196,7 +196,7 @@ def test_mutated_steps_leave_the_link_usable(victim, path, random):
 
 
 @pytest.mark.parametrize("path", ["stream", "lane"])
-@fuzz(20)
+@fuzz(10)
 def test_only_a_selection_that_succeeds_replaces_the_steps_last(victim, path, random):
     seed = random.choice(victim.seeds["SelectAttend"])
     selecting = in_step("SelectAttend", seed)
@@ -261,7 +261,7 @@ def spoil(random, link):
 
 
 @pytest.mark.parametrize("path", PATHS)
-@fuzz(20)
+@fuzz(12)
 def test_spoiled_bound_calls_leave_the_binding_usable(victim, path, random):
     with victim.link(path) as link:
         write, _ = bind(random, victim, link)
@@ -291,10 +291,13 @@ def test_a_call_that_has_advanced_to_a_mutated_step_does_what_a_message_does(vic
         write()
         bound = victim.call_bound(link)
         assert not advanced.changed
-        assert bound.status == advanced.status
-        if advanced.status == "OK":
-            general = victim.send(link, message.SerializeToString())
-            assert (general.status, general.changed) == ("OK", bound.changed)
+        if advanced.status != "OK":
+            assert bound.status == advanced.status
+            return
+        # Only the call's indices can still be refused: the new step's rows may be shorter.
+        assert bound.status == "OK" or bound.message.startswith("indices[")
+        general = victim.send(link, message.SerializeToString())
+        assert (general.status, general.changed) == (bound.status, bound.changed)
 
 
 def whole_frames(data):

@@ -85,7 +85,8 @@ class Victim:
 
     def outcome_of(self, data, link):
         response, codec = decode(pb.RunStepsResponse, data)
-        return self._step_outcome(response, link.codec or codec)
+        is_attached = codec.memory is not None  # Even on a lane, if it is too large for that.
+        return self._step_outcome(response, codec if is_attached else link.codec or codec)
 
     def call_bound(self, link):
         if (response := link.call_bound()) is not None:
