@@ -165,7 +165,7 @@ def _select_attend(cache, index):
 
 
 def _v4(caches):
-    """Each kind of layer, with calls that can be repeated and calls that cannot."""
+    """Each kind of layer, for decode and prefill."""
 
     def layers(**names):
         return {field: {"handle": caches[name].handle} for field, name in names.items()}
@@ -181,17 +181,15 @@ def _v4(caches):
     indexer = layers(index="entry index", index_state="index state") | {"k": 3}
     indexer |= tensors(index_norm_weight=floats(128), index_q=floats(ROWS, HEADS, 128))
     indexer |= tensors(weights=floats(ROWS, HEADS)) | {"return_indices": True}
-    listed = tensors(indices=[[-1, -1], [-1, -1], [-1, -1], [-1, -1], [-1, 0], [-1, -1]])
+    listed = tensors(indices=[[3, -1], [-1, -1], [-1, 0], [0, -1], [-1, 0], [-1, -1]])
     compressed = projections("entry", 1024)
     both = compressed | projections("index", 256)
     kinds = [({}, {}), (entries, compressed), (entries | listed, compressed)]
     kinds += [(entries | indexer, both), (entries | indexer | {"hadamard": True}, both)]
-    # Each sequence starts anew, and so needs nothing that an earlier call has left in its state.
-    for lengths, slots in [
-        ({"context_lens": [0, 6], "cu_seqlens_q": [0, 0, 6]}, [48, 49, 50, 51, 52, 53]),
-        ({"context_lens": [1, 4], "cu_seqlens_q": [0, 1, 5]}, [0, 48, 49, 50, 51, -1]),
+    for batch, slots in [
+        (BATCHES[0], [17, 18, 19, 52, 53, 54]),
+        (BATCHES[2], [19, 51, 52, 53, 54, -1]),
     ]:
-        batch = {"block_tables": TABLES, **lengths}
         step = tensors(**batch, entry_tables=[[2, 0], [1, -1]], state_ids=[3, 1])
         tokens = tensors(keys=floats(ROWS, 512), slots=slots)
         for fields, appended in kinds:

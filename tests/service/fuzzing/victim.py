@@ -1,6 +1,7 @@
 """A real server whose every answer is checked against what the contract promises of any input."""
 
 from contextlib import contextmanager
+from itertools import product
 from typing import NamedTuple
 
 import grpc
@@ -57,6 +58,7 @@ class Victim:
             n: c.pool.random_(64, generator=dice).clone() for n, c in self._caches.items()
         }
         self._pristine = self._contents()
+        self._trust_states()
 
     def call(self, name, data):
         answer = self._method(name)
@@ -117,12 +119,19 @@ class Victim:
     def _contents(self):
         return {cache.handle.name: cache.pool.numpy().tobytes() for cache in self._registry.all()}
 
+    def _trust_states(self):
+        """As if they had been imported, so that a V4 step may start at any position."""
+        for cache, layer in product(self._caches.values(), range(LAYERS)):
+            if cache.positions is not None:
+                cache.positions.trust(layer, range(BLOCKS))
+
     def _judged(self, outcome):
         before, after = self._pristine, self._contents()
         changed = {n: after.get(n) for n in before | after if before.get(n) != after.get(n)}
         self._registry._caches = self._caches
         for name in changed.keys() & self._caches.keys():
             self._caches[name].pool.copy_(self._pools[name])
+        self._trust_states()
 
         if outcome.status != "OK":
             assert outcome.status in REFUSALS, outcome
