@@ -25,8 +25,14 @@ SM_90_STACK = {
     r"decode fp8 .*(order=plain|block_size=16)": 296,
     r"gluon decode \S+ head 256,": 8,
     r"top_k, 16 warps": 128,  # Only with Triton 3.9.
+    r"triton latent \w+, 16 queries": 40,
+    r"triton latent \w+, 32 queries": 64,
+    r"triton latent \w+, 64 queries": 224,
+    r"gluon latent \w+, 16 queries": 48,
+    r"gluon latent \w+, 32 queries": 160,
+    r"gluon_hopper latent": 200,
 }
-"""The bytes that cases are known to spill on the H100, whose settings are chosen by time."""
+"""The bytes that cases are known to spill on the H100."""
 
 
 def faults(chip, launch, binary):
