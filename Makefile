@@ -25,12 +25,13 @@ test-sanitizer: $(VENV)/.with-test
 		-k "hostile or golden or empty or stale or stores_stop or table_is_read or lengths_around or hopper or ties"
 
 test-compile-sample: ONLY = -m sample
-# With the installed Triton, and then with the oldest that pyproject.toml allows.
+COMPILE = TRITON_INTERPRET=0 $(BIN)/pytest --numprocesses $(WORKERS) $(ONLY) tests/compile
+# With the installed Triton, and then with the oldest that pyproject.toml allows. That one uses the
+# FP8 conversions of a process's first AMD chip for every later chip, so gfx950 runs apart.
 test-compile test-compile-sample: $(VENV)/.with-test $(VENV)/triton-oldest
-	for triton in "" $(VENV)/triton-oldest; do \
-		TRITON_INTERPRET=0 PYTHONPATH=$$triton \
-			$(BIN)/pytest --numprocesses $(WORKERS) $(ONLY) tests/compile || exit; \
-	done
+	$(COMPILE)
+	PYTHONPATH=$(VENV)/triton-oldest $(COMPILE) -k "not gfx950"
+	PYTHONPATH=$(VENV)/triton-oldest $(COMPILE) -k gfx950
 
 test-deploy: $(VENV)/.with-test | $(DEPLOY_TOOLS)
 	PATH="$(addsuffix /bin:,$(abspath $(DEPLOY_TOOLS)))$$PATH" $(BIN)/pytest -rsfE tests/deploy
