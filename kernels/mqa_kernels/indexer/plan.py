@@ -26,8 +26,6 @@ class LogitsSpec(Spec):
     width_follows_rows: bool
     """It then grows with each step. One that the caller chose is steady already."""
     settings: IndexerSettings
-    backend_is_default: bool
-    """The caller named none, so Triton's kernel may stand in for one that does not build."""
 
     @property
     def pair_flops(self) -> int:
@@ -145,6 +143,7 @@ def logits_spec(
         batch=Batch(
             device=device,
             backend=chosen,
+            backend_is_default=backend is None,
             shape=shape,
             block_size=layout.block_size,
             num_blocks=cache.num_blocks,
@@ -157,5 +156,4 @@ def logits_spec(
         width=next(size for size in (width, longest, shape.max_keys) if size is not None),
         width_follows_rows=width is None and longest is not None,
         settings=settings,
-        backend_is_default=backend is None,
     )

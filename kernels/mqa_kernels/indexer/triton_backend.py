@@ -150,7 +150,7 @@ def logits(
         chosen = wide == spec.batch.shape.is_prefill
         if path == "fp8_half" or (settings.body == "gluon_hopper" and not _is_aligned(values)):
             settings = settings.uncapped()
-        if settings.body == "gluon_hopper" and spec.backend_is_default:
+        if settings.body == "gluon_hopper" and spec.batch.backend_is_default:
             if not default_builds(device, settings.body, partial(score, settings, chosen=False)):
                 settings = settings.uncapped()  # Triton's kernel gives the same bits.
             elif not chosen:

@@ -72,6 +72,7 @@ class SparseSpec(LatentSpec):
 class SparseLaunch(NamedTuple):
     device: Device
     backend: Backend
+    backend_is_default: bool
     settings: LatentTile
     splits: int
     keys_per_row: int
@@ -169,6 +170,7 @@ def batch_of(
     return Batch(
         device=device,
         backend=choose_backend(device, cache.layout, backend),
+        backend_is_default=backend is None,
         shape=BatchShape.of(rows, block_size, None),
         block_size=block_size,
         num_blocks=cache.num_blocks,

@@ -24,6 +24,10 @@ class LatentTile(LaunchSettings):
     backend: Backend = "triton"
     """Whose body runs."""
 
+    def in_triton(self) -> "LatentTile":
+        """Slower, but it runs the same work items."""
+        return replace(self, backend="triton", num_warps=8, compiler_options=())
+
 
 @dataclass(frozen=True)
 class LatentSettings:

@@ -157,10 +157,11 @@ def _launch_of(
     if plan is not None:
         check_choice("split_kv beside a plan", split_kv, [None])
         check_choice("backend beside a plan", backend, [None, plan.backend])
-        return SparseLaunch(plan.device, plan.backend, plan.spec.settings[0], plan.split_kv, count)
+        is_default, settings = plan.spec.batch.backend_is_default, plan.spec.settings[0]
+        return SparseLaunch(plan.device, plan.backend, is_default, settings, plan.split_kv, count)
     check_split(split_kv, None)
-    device = cache.device
+    device, is_default = cache.device, backend is None
     backend = choose_backend(device, cache.layout, backend)
     settings = latent_settings(device, cache.layout, backend).for_row(heads)
     splits = sparse_splits(len(q), heads, count, settings, device, split_kv)
-    return SparseLaunch(device, backend, settings, splits, count)
+    return SparseLaunch(device, backend, is_default, settings, splits, count)

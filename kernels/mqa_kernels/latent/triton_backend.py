@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
+from mqa_kernels.backends import default_builds
 from mqa_kernels.checks import row_stride, with_contiguous_rows
 from mqa_kernels.device import Device
 from mqa_kernels.device_code.factors import Factor
@@ -98,14 +100,14 @@ def dense(
     for work, settings in zip(plan.work(), plan.spec.settings, strict=True):
         is_aligned = cache.layout.block_size % settings.tile == 0
         source = Source(**vars(CacheConfig.of(cache, device)), is_aligned=is_aligned)
-        kernel, body, config = _program(dense_kernel, q, [source], settings, device)
+        program = _Program(dense_kernel, q, (source,), device, plan.spec.batch.backend_is_default)
         call = _call_args(results, q, scoring, work.counts.partials)
         entries, offsets = (work.tables, None) if tables is None else tables
         for items in in_chunks(work, pause):
-            launch(
-                kernel, len(items) * head_groups(plan.heads, settings), device, settings,
+            program.launch(
+                len(items) * head_groups(plan.heads, settings), settings,
                 call, CacheArgs.of(cache, source), cache.num_blocks, items,
-                entries, offsets, entries.shape[-1], plan.spec.batch.window, body, source, config,
+                entries, offsets, entries.shape[-1], plan.spec.batch.window,
             )  # fmt: skip
         merge_planned(call.result, call.partials, work, 0)
 
@@ -118,7 +120,7 @@ def sparse(
     how: SparseLaunch,
     pause: Pause | None,
 ) -> None:
-    device, _, settings, splits, keys_per_row = how
+    device, _, is_default, settings, splits, keys_per_row = how
     (rows, heads, _), layout = q.shape, lists[0].cache.layout
     sources = [
         Source(
@@ -128,53 +130,67 @@ def sparse(
         )
         for keys in lists
     ]
-    kernel, body, config = _program(sparse_kernel, q, sources, settings, device)
     call = _call_args(results, q, scoring, rows * splits * (splits > 1))
     keys = _list_args(lists[0], sources[0], results.lse)
     extra_keys, extra_source = (None, *[0] * 7), None
     if len(lists) > 1:
         extra_keys, extra_source = _list_args(lists[1], sources[1], results.lse), sources[1]
+    program = _Program(sparse_kernel, q, (sources[0], extra_source), device, is_default)
     step = rows_per_chunk(keys_per_row * pair_flops(heads, layout), device) if pause else rows
     for first in range(0, max(1, rows), max(1, step)):
         if first and pause:
             pause()
         programs = min(step, rows - first) * splits * head_groups(heads, settings)
-        launch(
-            kernel, programs, device, settings, call, first, splits, *keys, *extra_keys,
-            body, sources[0], extra_source, config,
-        )  # fmt: skip
+        program.launch(programs, settings, call, first, splits, *keys, *extra_keys)
     merge_all(call.result, call.partials, device, splits)
 
 
-def _program(
-    entry: Any, q: torch.Tensor, sources: Sequence[Source], settings: LatentTile, device: Device
-) -> tuple[Any, Any, LatentConfig]:
-    """The entry point in the language of the settings, the body that it calls, and its config."""
-    is_causal, body, layouts = entry is dense_kernel, split.attend_split, None
-    if settings.backend != "triton":
-        # Imported late, so that the Triton kernels do not depend on Gluon's changing names.
-        from mqa_kernels.latent.gluon_layouts import latent_layouts
+class _Program(NamedTuple):
+    """An entry point, and what decides its constants."""
 
-        if settings.backend == "gluon":
-            from mqa_kernels.latent.device_code.gluon_split import attend_split as body
-        else:
-            from mqa_kernels.latent.device_code.hopper_split import attend_split as body
-        entry, layouts = in_gluon(entry), latent_layouts(device.arch, settings)
-    # Triton's interpreter gets bfloat16 products wrong.
-    operand = tl.float32 if device.arch == "cpu" else tl.bfloat16
-    config = LatentConfig(
-        heads=q.shape[1],
-        head_dim=q.shape[2],
-        q_stride=row_stride(q),
-        query_fp8=FP8_BY_DTYPE.get(q.dtype),
-        queries=settings.queries,
-        tile=settings.tile,
-        strip=min(settings.strip, *(source.group or settings.strip for source in sources)),
-        operand=tl.float16 if sources[0].is_half else operand,
-        is_causal=is_causal,
-        layouts=layouts,
-    )
-    return entry, body, config
+    entry: Any
+    q: torch.Tensor
+    sources: tuple[Source] | tuple[Source, Source | None]
+    device: Device
+    backend_is_default: bool
+
+    def launch(self, grid: int, settings: LatentTile, *args: object) -> None:
+        if settings.backend == "gluon_hopper" and self.backend_is_default:
+            build = partial(self._launch, 0, settings, args)
+            if not default_builds(self.device, settings.backend, build):
+                settings = settings.in_triton()
+        self._launch(grid, settings, args)
+
+    def _launch(self, grid: int, settings: LatentTile, args: tuple[object, ...]) -> None:
+        kernel, body, layouts = self.entry, split.attend_split, None
+        if settings.backend != "triton":
+            # Imported late, so that the Triton kernels do not depend on Gluon's changing names.
+            from mqa_kernels.latent.gluon_layouts import latent_layouts
+
+            if settings.backend == "gluon":
+                from mqa_kernels.latent.device_code.gluon_split import attend_split as body
+            else:
+                from mqa_kernels.latent.device_code.hopper_split import attend_split as body
+            kernel, layouts = in_gluon(kernel), latent_layouts(self.device.arch, settings)
+        config = self._config(settings, layouts)
+        launch(kernel, grid, self.device, settings, *args, body, *self.sources, config)
+
+    def _config(self, settings: LatentTile, layouts: object) -> LatentConfig:
+        q, groups = self.q, [source.group for source in self.sources if source and source.group]
+        # Triton's interpreter gets bfloat16 products wrong.
+        operand = tl.float32 if self.device.arch == "cpu" else tl.bfloat16
+        return LatentConfig(
+            heads=q.shape[1],
+            head_dim=q.shape[2],
+            q_stride=row_stride(q),
+            query_fp8=FP8_BY_DTYPE.get(q.dtype),
+            queries=settings.queries,
+            tile=settings.tile,
+            strip=min([settings.strip, *groups]),
+            operand=tl.float16 if self.sources[0].is_half else operand,
+            is_causal=self.entry is dense_kernel,
+            layouts=layouts,
+        )
 
 
 def _call_args(

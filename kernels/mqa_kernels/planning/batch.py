@@ -97,6 +97,8 @@ class Batch:
 
     device: Device
     backend: Backend
+    backend_is_default: bool = False
+    """The caller named none, so Triton's kernel may stand in for one that does not build."""
     shape: BatchShape
     block_size: int
     num_blocks: int
