@@ -22,7 +22,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from mqa_kernels.device_code.architectures import architecture
 from mqa_kernels.latent import gluon_layouts, triton_backend
-from mqa_kernels.latent.device_code import hopper_ring, hopper_split
+from mqa_kernels.latent.device_code import hopper_loader, hopper_narrow, hopper_ring, hopper_wide
 
 
 def _number(value):
@@ -195,8 +195,10 @@ def install(patch):
             "commit_group": _nothing,
             "wait_group": _nothing,
         },
-        hopper_ring: {"barrier": _nothing, "copy_async": program.copy},
-        hopper_split: {"barrier": _nothing},
+        hopper_ring: {"barrier": _nothing},
+        hopper_narrow: {"barrier": _nothing},
+        hopper_wide: {},
+        hopper_loader: {"copy_async": program.copy, "_prefetch": _nothing},
         GluonJITFunction: {
             "__call__": lambda self, *args: self.fn(*args),
             "__hash__": object.__hash__,
@@ -207,7 +209,8 @@ def install(patch):
             "constants": lambda *values: values,
         },
     }
-    for module in (hopper_ring, hopper_split):  # A plain integer has no `%` with a constexpr.
+    # A plain integer has no `%` with a constexpr.
+    for module in (hopper_ring, hopper_loader, hopper_narrow, hopper_wide):
         replacements[module]["STAGES"] = module.STAGES.value
     for owner, names in replacements.items():
         for name, value in names.items():

@@ -18,10 +18,7 @@ _unbuildable: set[tuple[str, Backend]] = set()
 
 def backends_for(device: Device, layout: Layout) -> tuple[Backend, ...]:
     """Those of `device.backends` that have kernels for this layout, the default first."""
-    offered = [name for name in device.backends if _serves(name, device, layout)]
-    if isinstance(layout, LatentLayout) and offered[0] == "gluon_hopper":
-        offered.insert(1, offered.pop(0))  # It has yet to be timed against Triton's.
-    return tuple(offered)
+    return tuple(name for name in device.backends if _serves(name, device, layout))
 
 
 def choose_backend(device: Device, layout: Layout, requested: Backend | None) -> Backend:

@@ -35,9 +35,10 @@ class LatentLayouts:
 def latent_layouts(name: str, settings: LatentTile) -> LatentLayouts:
     """Warps that the queries leave over share out the keys, and then the output's columns."""
     arch, warps = architecture(name), settings.num_warps
-    words = max(1, min(4, settings.tile * 16 // (warps * arch.lanes)))
+    loaders = settings.loader_warps or warps
+    words = max(1, min(4, settings.tile * 16 // (loaders * arch.lanes)))
     lanes = 16 // words
-    loaded = gl.BlockedLayout([1, words], [arch.lanes // lanes, lanes], [warps, 1], [1, 0])
+    loaded = gl.BlockedLayout([1, words], [arch.lanes // lanes, lanes], [loaders, 1], [1, 0])
     query_warps = settings.queries // QUERIES_PER_WARP
     product = arch.product((query_warps, warps // query_warps), arch.halves.depth)
     # An AMD lane reads 16 bytes of a key at once. NVIDIA's have an instruction for operands.

@@ -19,6 +19,8 @@ class LatentTile(LaunchSettings):
     """Keys in one loop step."""
     strip: int = 128
     """The most elements of a key that the Triton body takes at once."""
+    loader_warps: int = 0
+    """In Hopper's bodies, the warps that only load keys. They come on top of `num_warps`."""
     programs_per_unit: int = 1
     overhead_tiles: int = 2
     backend: Backend = "triton"
@@ -44,8 +46,10 @@ def latent_settings(device: Device, layout: LatentLayout, backend: Backend) -> L
     if backend == "gluon_hopper":
         # Its three warpgroups start with equal shares of the register file.
         options = (("maxnreg", 168),)
-        only = LatentTile(queries=64, tile=64, backend=backend, compiler_options=options)
-        return LatentSettings(only, only)
+        wide = LatentTile(
+            queries=64, tile=64, loader_warps=4, backend=backend, compiler_options=options
+        )
+        return LatentSettings(replace(wide, queries=16, loader_warps=8), wide)
     if backend == "gluon":
         return _gluon(device)
     return _amd(device) if device.is_amd else _nvidia(device, layout)

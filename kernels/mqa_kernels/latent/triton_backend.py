@@ -77,6 +77,7 @@ class LatentConfig:
     queries: int
     tile: int
     strip: int
+    loader_warps: int
     operand: tl.dtype
     is_causal: bool
     layouts: object
@@ -169,8 +170,10 @@ class _Program(NamedTuple):
 
             if settings.backend == "gluon":
                 from mqa_kernels.latent.device_code.gluon_split import attend_split as body
+            elif settings.queries == 16:
+                from mqa_kernels.latent.device_code.hopper_narrow import attend_split as body
             else:
-                from mqa_kernels.latent.device_code.hopper_split import attend_split as body
+                from mqa_kernels.latent.device_code.hopper_wide import attend_split as body
             kernel, layouts = in_gluon(kernel), latent_layouts(self.device.arch, settings)
         config = self._config(settings, layouts)
         launch(kernel, grid, self.device, settings, *args, body, *self.sources, config)
@@ -187,6 +190,7 @@ class _Program(NamedTuple):
             queries=settings.queries,
             tile=settings.tile,
             strip=min([settings.strip, *groups]),
+            loader_warps=settings.loader_warps,
             operand=tl.float16 if self.sources[0].is_half else operand,
             is_causal=self.entry is dense_kernel,
             layouts=layouts,

@@ -40,6 +40,8 @@ class MergeConfig:
     padded_value_dim: int
     step: int
     """Partial results read at once."""
+    parts: int = 1
+    """While programs are to spare, so many share a vector's columns, and take longer steps."""
 
 
 def merge_planned(result: ResultArgs, partials: PartialArgs, work: Work, fixed_splits: int) -> None:
@@ -66,9 +68,11 @@ def _merge(
 ) -> None:
     rows, heads, value_dim = result.output.shape
     padded = triton.next_power_of_2(value_dim)
-    config = MergeConfig(heads, value_dim, padded, step=64 if padded <= 256 else 16)
-    settings = LaunchSettings(num_warps=min(max(2, padded // 64), 4))
+    if padded <= 256:
+        config, warps, resident = MergeConfig(heads, value_dim, padded, 64), max(2, padded // 64), 8
+    else:
+        config, warps, resident = MergeConfig(heads, value_dim, padded, step=4, parts=8), 1, 32
     # A plan for any lengths may have many more merges than a batch needs, so programs loop.
-    programs = min(most_rows * heads, 8 * device.compute_units)
+    programs = min(most_rows * heads * config.parts, resident * device.compute_units)
     arguments = (result, partials, *listed, rows, fixed_splits, config)
-    launch(merge_kernel, programs, device, settings, *arguments)
+    launch(merge_kernel, programs, device, LaunchSettings(num_warps=warps), *arguments)

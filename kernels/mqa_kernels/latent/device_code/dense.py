@@ -25,7 +25,7 @@ def dense_kernel(
     SOURCE: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    wait_for_inputs(False)
+    wait_for_inputs(True)
     # The heads vary fastest, so programs that run together read the same keys.
     first_head = tl.program_id(0) % CONFIG.head_groups * CONFIG.queries
     item = load_item(items, tl.program_id(0) // CONFIG.head_groups, first_head >= 0)

@@ -8,7 +8,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mqa_kernels.device_code.gluon_paging import axes
-from mqa_kernels.latent.device_code.gluon_strips import find_tile, load_strips, replace_strips
+from mqa_kernels.latent.device_code.gluon_strips import (
+    LOWER_STRIPS,
+    find_tile,
+    load_strips,
+    replace_strips,
+)
 from mqa_kernels.latent.device_code.scores import (
     bias_of,
     finish,
@@ -74,10 +79,13 @@ def _add_tiles(
     queries, scale, row, shared = view
 
     found = find_tile(keys, 0, LAYOUTS.loaded, SOURCE, CONFIG)
-    strips = load_strips(keys.cache, found, 0, len(shared), SOURCE, CONFIG)
+    lower = load_strips(keys.cache, found, 0, LOWER_STRIPS, SOURCE, CONFIG)
+    upper = load_strips(keys.cache, found, LOWER_STRIPS, len(shared), SOURCE, CONFIG)
     ahead = find_tile(keys, 1, LAYOUTS.loaded, SOURCE, CONFIG)
     for tile in range(keys.tiles):
-        strips = replace_strips(strips, shared, keys.cache, ahead, SOURCE, CONFIG)
+        lower = replace_strips(lower, shared, keys.cache, ahead, 0, SOURCE, CONFIG)
+        targets = shared[LOWER_STRIPS:]
+        upper = replace_strips(upper, targets, keys.cache, ahead, LOWER_STRIPS, SOURCE, CONFIG)
         bias = gl.convert_layout(bias_of(found[0]), BY_KEY)[None, :]
         found, ahead = ahead, find_tile(keys, tile + 2, LAYOUTS.loaded, SOURCE, CONFIG)
 

@@ -18,8 +18,8 @@ from mqa_kernels.latent.device_code.keys import (
     scale_values,
 )
 
-BURST = gl.constexpr(4)
-"""Strips that are asked for together. A warp can wait for only a few groups of loads apart."""
+LOWER_STRIPS = gl.constexpr(4)
+"""A key's two halves are asked for apart. A warp can wait for only a few groups of loads apart."""
 
 
 @gluon.jit
@@ -78,16 +78,14 @@ def replace_strips(
     targets: gl.tuple,
     cache: gl.tuple,
     ahead: gl.tuple,
+    FIRST: gl.constexpr,
     CACHE: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
-    """Stores the strips in shared memory. As registers come free, it loads the tile `ahead`."""
-    following: gl.tuple = ()
+    """Stores the strips from `FIRST` on, and loads those of the tile `ahead` in their place."""
     for i in gl.static_range(len(strips)):
-        targets[i].store(_decode(strips[i], cache, i, CACHE, CONFIG))
-        if i + 1 == len(strips) or (i + 1 == BURST and len(strips) > BURST):
-            following += load_strips(cache, ahead, len(following), i + 1, CACHE, CONFIG)
-    return following
+        targets[i].store(_decode(strips[i], cache, FIRST + i, CACHE, CONFIG))
+    return load_strips(cache, ahead, FIRST, FIRST + len(strips), CACHE, CONFIG)
 
 
 @gluon.jit

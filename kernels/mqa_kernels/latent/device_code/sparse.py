@@ -42,7 +42,7 @@ def sparse_kernel(
     EXTRA_SOURCE: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    wait_for_inputs(False)
+    wait_for_inputs(True)
     task, group = tl.program_id(0) // CONFIG.head_groups, tl.program_id(0) % CONFIG.head_groups
     row, split = first_row + task // splits, task % splits
     share = Share(row, row * 0 + 1, group * CONFIG.queries, row, row, row * splits + split, splits)

@@ -24,13 +24,34 @@ def merge_kernel(
     wait_for_inputs(False)
     is_listed = fixed_splits == 0
     places = tl.where(is_listed, load_counts(counts, is_listed).merges * group_rows, num_rows)
-    for task in range(tl.program_id(0), places * CONFIG.heads, tl.num_programs(0)):
-        place, head = task // CONFIG.heads, task % CONFIG.heads
+    vectors, listed = places * CONFIG.heads, (merges, group_rows, fixed_splits)
+    if CONFIG.parts > 1 and vectors * CONFIG.parts <= 2 * tl.num_programs(0):
+        _merge_vectors(result, partials, vectors, listed, CONFIG.parts, CONFIG)
+    else:
+        _merge_vectors(result, partials, vectors, listed, 1, CONFIG)
+
+
+@triton.jit
+def _merge_vectors(
+    result: tl.tuple,
+    partials: tl.tuple,
+    vectors: tl.tensor,
+    listed: tl.tuple,
+    PARTS: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = CONFIG.padded_value_dim // PARTS
+    merges, group_rows, fixed_splits = listed
+    is_listed = fixed_splits == 0
+    for task in range(tl.program_id(0), vectors * PARTS, tl.num_programs(0)):
+        place, head = task // PARTS // CONFIG.heads, task // PARTS % CONFIG.heads
         group, member = load_item(merges, place // group_rows, is_listed), place % group_rows
         row = tl.where(is_listed, group.first_row + member, place)
         first = tl.where(is_listed, group.first_partial + member * group.splits, row * fixed_splits)
         if ~is_listed | (member < group.row_count):
-            _merge(result, partials, row, head, first, group.splits + fixed_splits, CONFIG)
+            dim = task % PARTS * WIDTH + tl.arange(0, WIDTH)[None, :]
+            splits = group.splits + fixed_splits
+            _merge(result, partials, row, head, dim, first, splits, CONFIG.step * PARTS, CONFIG)
 
 
 @triton.jit
@@ -39,19 +60,20 @@ def _merge(
     partials: tl.tuple,
     row: tl.tensor,
     head: tl.tensor,
+    dim: tl.tensor,
     first: tl.tensor,
     splits: tl.tensor,
+    STEP: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = CONFIG.heads
     DIM: tl.constexpr = CONFIG.value_dim
     head += tl.arange(0, 1)
-    dim = tl.arange(0, CONFIG.padded_value_dim)[None, :]
 
     weighted = tl.zeros(dim.shape, tl.float32)
     peak, total = tl.full([1], NO_PEAK, tl.float32), tl.zeros([1], tl.float32)
-    for done in range(0, splits, CONFIG.step):
-        split = done + tl.arange(0, CONFIG.step)
+    for done in range(0, splits, STEP):
+        split = done + tl.arange(0, STEP)
         partial, live = (first + split).to(tl.int64) * HEADS + head, split < splits
         log_totals = tl.load(partials.log_totals + partial, live, other=-float("inf"))
         outputs = tl.load(

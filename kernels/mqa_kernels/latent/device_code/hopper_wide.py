@@ -1,7 +1,8 @@
-"""One program's work on Hopper: 64 queries, and three warpgroups with a job each.
+"""One program's work on Hopper with 64 queries: three warpgroups with a job each.
 
-One loads and converts the keys. One scores them, and sums the left half of the values. The third
-is handed the weights, and sums the right half: no warpgroup has registers for all 512 columns.
+One loads and converts the keys. One scores them, and sums the upper half of the values. The third
+is handed the weights, and sums the lower half: no warpgroup has registers for all 512 columns.
+It does so a tile late, so that the tensor cores have work while the next weights are computed.
 """
 
 from typing import Any, NamedTuple
@@ -12,21 +13,19 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from mqa_kernels.device_code.gluon_paging import axes
+from mqa_kernels.latent.device_code.hopper_loader import fill_ring
 from mqa_kernels.latent.device_code.hopper_ring import (
-    COPIED,
     OPERAND,
     STAGES,
     VECTOR,
     await_tile,
-    barrier,
-    fill_ring,
     new_barriers,
     new_ring,
+    share_queries,
     signal,
 )
 from mqa_kernels.latent.device_code.scores import (
     finish,
-    load_queries,
     place_queries,
     score_scale,
     weigh,
@@ -37,23 +36,25 @@ SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 HALF = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 BY_QUERY = gl.constexpr(gl.SliceLayout(1, HALF.value))
 
-RIGHT_REGISTERS = gl.constexpr(160)
+LOWER_REGISTERS = gl.constexpr(160)
 LOADER_REGISTERS = gl.constexpr(144)
 """The three share 504, and the one that scores gets the rest.
 
-With under 160 for the right half, the assembler waits for every `wgmma` in the program singly.
+With under 160 for the lower half, the assembler waits for every `wgmma` in the program singly.
 """
 
 
 class Handover(NamedTuple):
-    """From the warpgroup that scores to the one that sums the right half."""
+    """From the warpgroup that scores to the one that sums the lower half."""
 
     weights: Any
     decay: Any
     peak: Any
     total: Any
-    ready: Any
-    """Two barriers: one for each tile's weights and decay, and one for the last peak and total."""
+    weighed: Any
+    """A barrier with a phase for each tile's weights and decay."""
+    scored: Any
+    """A barrier with a phase for each tile's products, and a last one for the peak and total."""
 
 
 @gluon.jit
@@ -73,24 +74,25 @@ def attend_split(
         gl.allocate_shared_memory(gl.float32, [64], VECTOR),
         gl.allocate_shared_memory(gl.float32, [64], VECTOR),
         gl.allocate_shared_memory(gl.float32, [64], VECTOR),
-        new_barriers(2, 1),
+        new_barriers(1).index(0),
+        new_barriers(1).index(0),
     )
     tiles = keys.tiles
     if EXTRA_SOURCE is not None:
         tiles += extra_keys.tiles
     gl.warp_specialize(
         [
-            (_score_and_sum_left, (call, share, ring, handover, keys.first, tiles, CONFIG)),
-            (_sum_right, (call, share, ring, handover, tiles, CONFIG)),
+            (_score_and_sum_upper, (call, share, ring, handover, keys.first, tiles, CONFIG)),
+            (_sum_lower, (call, share, ring, handover, tiles, CONFIG)),
             (fill_ring, (ring, keys, extra_keys, SOURCE, EXTRA_SOURCE, CONFIG)),
         ],
         [4, 4],
-        [RIGHT_REGISTERS, LOADER_REGISTERS],
+        [LOWER_REGISTERS, LOADER_REGISTERS],
     )
 
 
 @gluon.jit
-def _score_and_sum_left(
+def _score_and_sum_upper(
     call: gl.tuple,
     share: gl.tuple,
     ring: gl.tuple,
@@ -101,7 +103,7 @@ def _score_and_sum_left(
 ) -> None:
     BY_SCORED_QUERY: gl.constexpr = gl.SliceLayout(1, SCORES)
     BY_KEY: gl.constexpr = gl.SliceLayout(0, SCORES)
-    queries, scale = _share_queries(call, share, CONFIG), score_scale(call)
+    scale, queries = score_scale(call), share_queries(call, share, CONFIG)
     row = place_queries(gl.arange(0, 64, BY_SCORED_QUERY), share, CONFIG)[0]
     weighted = gl.full([64, 256], 0, gl.float32, HALF)
     peak = gl.full([64], NO_PEAK, gl.float32, BY_SCORED_QUERY)
@@ -109,33 +111,35 @@ def _score_and_sum_left(
 
     for tile in range(tiles):
         stage = tile % STAGES
-        await_tile(ring.filled, tile)
-        hopper.fence_async_shared()
-        products = _products(queries, ring, stage)
+        products = _products(queries, ring, handover, tile)
         bias = ring.bias.index(stage).load(BY_KEY)[None, :]
         scores, member = products * scale + bias, gl.arange(0, 64, BY_KEY)
         weights, new_peak = weigh(scores, peak, row, first + tile * 64, member, share, CONFIG)
-        decay = gl.exp2(peak - new_peak)
+        decay, rounded = gl.exp2(peak - new_peak), weights.to(CONFIG.operand)
+        adding = hopper.warpgroup_mma(
+            gl.convert_layout(rounded, gl.DotOperandLayout(0, HALF, 2), assert_trivial=True),
+            ring.upper.index(stage),
+            weighted * _by_query(decay)[:, None],
+            is_async=True,
+        )
         peak, total = new_peak, total * decay + gl.sum(weights, axis=1)
 
         # Once the tile before is done with, so are its weights.
-        await_tile(ring.emptied, tile - 1)
-        weights = weights.to(CONFIG.operand)
-        handover.weights.store(weights)
+        await_tile(ring.lower_emptied, tile - 1)
+        handover.weights.store(rounded)
         handover.decay.store(decay)
-        signal(handover.ready.index(0))
-
-        left = gl.convert_layout(weights, gl.DotOperandLayout(0, HALF, 2), assert_trivial=True)
-        weighted = _add_half(weighted, left, _by_query(decay), ring, stage, 0)
+        signal(handover.weighed)
+        weighted = hopper.warpgroup_mma_wait(0, deps=[adding])
+        signal(ring.upper_emptied.index(stage))
 
     handover.peak.store(peak)
     handover.total.store(total)
-    signal(handover.ready.index(1))
-    _finish_half(call, share, (weighted, _by_query(peak), _by_query(total)), 0, CONFIG)
+    signal(handover.scored)
+    _finish_half(call, share, (weighted, _by_query(peak), _by_query(total)), 256, CONFIG)
 
 
 @gluon.jit
-def _sum_right(
+def _sum_lower(
     call: gl.tuple,
     share: gl.tuple,
     ring: gl.tuple,
@@ -145,59 +149,34 @@ def _sum_right(
 ) -> None:
     weighted = gl.full([64, 256], 0, gl.float32, HALF)
     for tile in range(tiles):
-        await_tile(ring.filled, tile)
-        mbarrier.wait(handover.ready.index(0), tile % 2)
+        stage = tile % STAGES
+        mbarrier.wait(handover.weighed, tile % 2)
         hopper.fence_async_shared()
-        decay = handover.decay.load(BY_QUERY)
-        weighted = _add_half(weighted, handover.weights, decay, ring, tile % STAGES, 256)
-    mbarrier.wait(handover.ready.index(1), 0)
+        weighted *= handover.decay.load(BY_QUERY)[:, None]
+        mbarrier.wait(handover.scored, (tile + 1) % 2)
+        weighted = hopper.warpgroup_mma(handover.weights, ring.lower.index(stage), weighted)
+        signal(ring.lower_emptied.index(stage))
+    mbarrier.wait(handover.scored, tiles % 2)
     sums = (weighted, handover.peak.load(BY_QUERY), handover.total.load(BY_QUERY))
-    _finish_half(call, share, sums, 256, CONFIG)
+    _finish_half(call, share, sums, 0, CONFIG)
 
 
 @gluon.jit
-def _share_queries(call: gl.tuple, share: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
-    """The latent part, and any RoPE part, in shared memory."""
-    query, dim = axes(64, 256, COPIED)
-    queries: gl.tuple = (gl.allocate_shared_memory(CONFIG.operand, [64, 512], OPERAND),)
-    for i in gl.static_range(2):
-        half = load_queries(call, share, query, i * 256 + dim, CONFIG)
-        queries[0].slice(i * 256, 256, dim=1).store(half)
-    if CONFIG.head_dim > 512:
-        rope = load_queries(call, share, query, 512 + axes(64, 64, COPIED)[1], CONFIG)
-        queries += (gl.allocate_shared_memory(CONFIG.operand, [64, 64], OPERAND, rope),)
+def _products(queries: gl.tuple, ring: gl.tuple, handover: gl.tuple, tile: gl.tensor) -> gl.tensor:
+    stage, unset = tile % STAGES, gl.full([64, 64], 0, gl.float32, SCORES)
+    await_tile(ring.upper_filled, tile)
     hopper.fence_async_shared()
-    barrier()
-    return queries
-
-
-@gluon.jit
-def _products(queries: gl.tuple, ring: gl.tuple, stage: gl.tensor) -> gl.tensor:
-    latent, unset = (
-        ring.latent.index(stage).permute((1, 0)),
-        gl.full([64, 64], 0, gl.float32, SCORES),
-    )
-    products = hopper.warpgroup_mma(queries[0], latent, unset, use_acc=False, is_async=True)
-    if len(queries) > 1:
+    keys = ring.upper.index(stage).permute((1, 0))
+    products = hopper.warpgroup_mma(queries[1], keys, unset, use_acc=False, is_async=True)
+    if len(queries) > 2:
         rope = ring.rope.index(stage).permute((1, 0))
-        products = hopper.warpgroup_mma(queries[1], rope, products, is_async=True)
+        products = hopper.warpgroup_mma(queries[2], rope, products, is_async=True)
+    await_tile(ring.lower_filled, tile)
+    hopper.fence_async_shared()
+    keys = ring.lower.index(stage).permute((1, 0))
+    products = hopper.warpgroup_mma(queries[0], keys, products, is_async=True)
+    mbarrier.arrive(handover.scored)
     return hopper.warpgroup_mma_wait(0, deps=[products])
-
-
-@gluon.jit
-def _add_half(
-    weighted: gl.tensor,
-    weights: gl.tensor,
-    decay: gl.tensor,
-    ring: gl.tuple,
-    stage: gl.tensor,
-    FIRST: gl.constexpr,
-) -> gl.tensor:
-    """Adds a tile's values from column `FIRST` on, and lets go of the tile."""
-    values = ring.latent.index(stage).slice(FIRST, 256, dim=1)
-    weighted = hopper.warpgroup_mma(weights, values, weighted * decay[:, None])
-    signal(ring.emptied.index(stage))
-    return weighted
 
 
 @gluon.jit
