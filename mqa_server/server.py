@@ -28,6 +28,7 @@ from mqa_server.engine.selections import Selections
 from mqa_server.engine.watchdog import watchdog
 from mqa_server.errors import naming
 from mqa_server.operations.call import Resources
+from mqa_server.operations.expiry import freeing_idle_caches
 from mqa_server.operations.families import FAMILIES
 from mqa_server.operations.lifecycle import create_cache
 from mqa_server.operations.pipeline import Pipeline
@@ -97,6 +98,7 @@ class Server:
             Service(calls, streams, lanes, outcomes).add_to(server)
             for cache in declared:
                 create_cache(calls.pipeline, cache, Caller(Stopwatch()))
+            running.enter_context(freeing_idle_caches(calls.pipeline, metrics))
 
             self.lane_port = lanes.port
             self.address = f"{name}:{_listen(server, f'{name}:{config.port}', credentials)}"
@@ -188,6 +190,7 @@ def _bind_gauges(
     metrics.queue_depth.set_function(lambda: queue.depth)
     metrics.streams.set_function(lambda: len(streams))
     metrics.cache_limit_bytes.set(resources.limits.max_cache_bytes)
+    metrics.watch_caches(resources.registry.all)
     for kind in FAMILIES:
         metrics.cache_bytes.labels(kind).set_function(partial(resources.registry.used_bytes, kind))
 

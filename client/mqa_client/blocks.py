@@ -1,5 +1,6 @@
 """Exported blocks, labelled with the kind of cache that they came from."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from mqa_client.errors import InvalidArgument
 from mqa_client.messages import dtype_name
-from mqa_client.results import CacheSpec
+from mqa_client.results import CacheInfo, CacheSpec
 from mqa_client.wire.tensors import Array
 
 _KEEP_LABELS = {np.concatenate, np.stack, np.vstack, np.hstack, np.append, np.delete, np.copy}
@@ -17,6 +18,12 @@ _KEEP_LABELS = {np.concatenate, np.stack, np.vstack, np.hstack, np.append, np.de
 class Label(NamedTuple):
     spec: CacheSpec
     version: int
+    descales: tuple[tuple[str, float], ...] = ()
+    """Those that their cache remembers for their layer, each with its name."""
+
+    def __str__(self) -> str:
+        scales = "".join(f" with {name} {np.float32(x)!s}" for name, x in self.descales)
+        return f"{self.spec} in block format {self.version}{scales}"
 
 
 class Blocks(np.ndarray[Any, Any]):
@@ -25,8 +32,15 @@ class Blocks(np.ndarray[Any, Any]):
     _labels: tuple[Label, ...]
     """More than one after unlike blocks are concatenated."""
 
-    def __new__(cls, array: Any, spec: CacheSpec, block_format_version: int = 1) -> "Blocks":
-        return _labelled(array, (Label(spec, block_format_version),))
+    def __new__(
+        cls,
+        array: Any,
+        spec: CacheSpec,
+        block_format_version: int = 1,
+        *,
+        descales: Mapping[str, float] = {},
+    ) -> "Blocks":
+        return _labelled(array, (Label(spec, block_format_version, tuple(descales.items())),))
 
     @property
     def spec(self) -> CacheSpec | None:
@@ -36,6 +50,11 @@ class Blocks(np.ndarray[Any, Any]):
     @property
     def block_format_version(self) -> int | None:
         return self._labels[0].version if len(self._labels) == 1 else None
+
+    @property
+    def descales(self) -> dict[str, float]:
+        """Those of their layer, if their cache remembers any."""
+        return dict(self._labels[0].descales) if len(self._labels) == 1 else {}
 
     def __array_finalize__(self, source: object) -> None:
         self._labels = getattr(source, "_labels", ())
@@ -58,7 +77,7 @@ def label_of(field: str, value: object) -> Label | None:
     """The label of an array or of a list of arrays. Bare bytes have none."""
     labels = _labels_in(value)
     if len(labels) > 1:
-        kinds = " and ".join(f"{spec} in block format {version}" for spec, version in labels)
+        kinds = " and ".join(map(str, labels))
         raise InvalidArgument(f"{field} mixes {kinds}; it must be of one kind")
     return labels[0] if labels else None
 
@@ -74,6 +93,22 @@ def check_kind(
 def check_label(field: str, value: object, wanted: CacheSpec) -> None:
     if label := label_of(field, value):
         check_kind(field, label.spec, wanted)
+
+
+def descales_of(info: CacheInfo, layer: int) -> dict[str, float]:
+    return {name: values[layer] for name, values in info.descales.items()}
+
+
+def check_descales(field: str, found: Mapping[str, float], info: CacheInfo, layer: int) -> None:
+    """Refuses blocks that were stored under other scales than those of this layer."""
+    own = descales_of(info, layer)
+    for name, value in found.items():
+        if np.float32(value) != own.get(name, 1):
+            ours = np.float32(own[name]) if name in own else "none"
+            raise InvalidArgument(
+                f"{field} holds blocks with a {name} of {np.float32(value)!s}; layer {layer} of "
+                f"{info.name!r} was created with {ours!s}"
+            )
 
 
 def check_dtype(blocks: Array, stored: str) -> None:
@@ -102,7 +137,7 @@ def _labels_in(*values: object) -> tuple[Label, ...]:
         x for value in values for x in (value if isinstance(value, list | tuple) else [value])
     )
     labels = (label for array in arrays if isinstance(array, Blocks) for label in array._labels)
-    return tuple({(_kind(label.spec), label.version): label for label in labels}.values())
+    return tuple({(_kind(label.spec), *label[1:]): label for label in labels}.values())
 
 
 def _labelled(array: Any, labels: tuple[Label, ...]) -> Blocks:

@@ -22,13 +22,16 @@ S = TypeVar("S")
 class Family:
     """All that shared code knows about one family of caches."""
 
-    name: str
-    """Its field in the `CacheSpec` message."""
     spec: type[CacheSpec]
     dtype_field: str
     """The field of the spec that names the stored number format."""
     converts_layouts: bool
     """Whether the server converts imports and exports between its layouts."""
+
+    @property
+    def name(self) -> str:
+        """Its field in the `CacheSpec` message."""
+        return self.spec.kind
 
     def message(self, **fields: object) -> pb.CacheSpec:
         kind = type(getattr(pb.CacheSpec(), self.name))
@@ -39,7 +42,8 @@ class Family:
 
     def info(self, cache: pb.CacheInfo) -> CacheInfo:
         spec = parse(self.spec, getattr(cache.spec, self.name))
-        return parse(CacheInfo, cache, cache.handle, spec=spec)
+        descales = {field.name: tuple(values) for field, values in cache.descales.ListFields()}
+        return parse(CacheInfo, cache, cache.handle, spec=spec, descales=descales)
 
 
 class Source:

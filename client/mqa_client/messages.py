@@ -1,7 +1,7 @@
 """Converts between Python values and protobuf messages, using the proto's field types."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -48,6 +48,18 @@ def call_shapes(shapes: Iterable[CallShape]) -> list[pb.CallShape]:
     return [build(pb.CallShape, **fields(shape)) for shape in shapes]
 
 
+def descales_message(descales: Mapping[str, TensorLike | None]) -> pb.Descales:
+    """Each is a number, a list or array of them, or None."""
+    message = pb.Descales()
+    for name, given in descales.items():
+        if name not in pb.Descales.DESCRIPTOR.fields_by_name:
+            names = ", ".join(pb.Descales.DESCRIPTOR.fields_by_name)
+            raise InvalidArgument(f"descales has {name!r}; its keys must be among {names}")
+        if given is not None:
+            getattr(message, name).extend(_numbers(name, given))
+    return message
+
+
 def inline_source(spec: pb.CacheSpec, parts: list[Array]) -> pb.CacheSource:
     """Packs tensors `[blocks, ...]` so that each block holds its share of each, in order."""
     rows = [part.ravel().view(np.uint8).reshape(len(part), part[:1].nbytes) for part in parts]
@@ -81,6 +93,14 @@ def enum_name(enum: Any, number: int) -> Any:
     return decode_enum("", enum, number) if number in enum.values() else f"unknown_{number}"
 
 
+def _numbers(name: str, given: Any) -> list[float | None]:
+    is_list = isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0
+    numbers = [as_float(value) for value in (given if is_list else [given])]
+    if not numbers or None in numbers:
+        raise InvalidArgument(f"{name} is {given!r}; it must be a number, or one for each layer")
+    return numbers
+
+
 def _encode(field: Any, value: Any) -> object:
     # Protobuf would take True for 1, and its own errors name no field.
     is_number = not isinstance(value, bool)
@@ -110,6 +130,8 @@ def _encode(field: Any, value: Any) -> object:
 
 def _decode(message: Message, name: str) -> object:
     field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
+    if field.has_presence and field.type == field.TYPE_DOUBLE and not message.HasField(name):
+        return None
     if field.enum_type is not None:
         enum = getattr(pb, field.enum_type.name)
         return (

@@ -1,7 +1,7 @@
 """What calls return. Tensors are NumPy arrays, unless `tensors="torch"` or `out` says otherwise."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, TypeAlias
 
 from mqa_client.wire.tensors import Array
 
@@ -126,6 +126,8 @@ class ServerInfo:
 class CacheSpec:
     """The base of each family's spec: a dataclass with the fields of its message."""
 
+    kind: ClassVar[str]
+    """The family: "index", "kv", "latent" or "compressor"."""
     layout: str
     head_dim: int
     block_size: int
@@ -133,6 +135,8 @@ class CacheSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class IndexCacheSpec(CacheSpec):
+    kind = "index"
+
     format: IndexFormat
     layout: IndexLayout
     head_dim: int
@@ -142,6 +146,8 @@ class IndexCacheSpec(CacheSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class KVCacheSpec(CacheSpec):
+    kind = "kv"
+
     dtype: str
     layout: KVLayout
     kv_heads: int
@@ -152,6 +158,7 @@ class KVCacheSpec(CacheSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class LatentCacheSpec(CacheSpec):
+    kind = "latent"
     layout = "plain"
 
     format: LatentFormat
@@ -173,6 +180,7 @@ class LatentCacheSpec(CacheSpec):
 class CompressorCacheSpec(CacheSpec):
     """A block is one sequence's state."""
 
+    kind = "compressor"
     layout, block_size, dtype = "plain", 1, "float32"
 
     ratio: int
@@ -191,6 +199,11 @@ class CacheInfo:
     block_format_version: int
     """Store this and `spec` beside raw exported bytes, and pass both to `import_blocks`."""
     blocks_per_transfer: int
+    descales: dict[str, tuple[float, ...]] = field(default_factory=dict, hash=False)
+    """Those that it was created with, by their arguments' names, with a value for each layer."""
+    idle_seconds: float | None = None
+    last_used: float | None = field(default=None, compare=False)
+    """A Unix time, as it was when this description was fetched."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ import math
 import secrets
 from dataclasses import dataclass
 from functools import cached_property
+from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,13 @@ import torch
 from mqa_kernels import Device, InvalidArgument
 from mqa_kernels.checks import check_int
 from mqa_server.caches.limits import Limits
+from mqa_server.caches.options import CacheOptions, checked_name
 from mqa_server.caches.positions import HeldPositions
 from mqa_server.caches.spec import Spec
+from mqa_server.caches.usage import Usage
 from mqa_server.errors import CacheExists, NoSuchCache, StaleHandle, check_limit
 
 log = logging.getLogger(__name__)
-
-MAX_NAME_LENGTH = 128
-MAX_LAYERS = 1024
 
 _LAYER_ALIGNMENT = 16
 """Triton compiles a second binary for a pointer that is not 16-byte aligned."""
@@ -33,11 +33,19 @@ class Handle(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Cache:
     handle: Handle
-    spec: Spec
-    num_blocks: int
+    options: CacheOptions
+    usage: Usage
     padded_pool: torch.Tensor
     """uint8 `[layers, num_blocks or a few more, block_bytes]`, contiguous, each layer aligned."""
     positions: HeldPositions | None = None
+
+    @property
+    def spec(self) -> Spec:
+        return self.options.spec
+
+    @property
+    def num_blocks(self) -> int:
+        return self.options.num_blocks
 
     @property
     def pool(self) -> torch.Tensor:
@@ -74,13 +82,6 @@ class Layer(NamedTuple):
         return self.cache.spec.wrap(self.cache.blocks(self.number))
 
 
-def check_cache(name: str, spec: Spec, layers: int, num_blocks: int) -> None:
-    """The checks of a new cache that do not depend on the server's limits or other caches."""
-    check_int("layers", layers, 1, MAX_LAYERS)
-    check_int("num_blocks", num_blocks, 1, 2**31 // spec.block_layout.block_size - 1)
-    _checked_name(name)
-
-
 class Registry:
     def __init__(self, device: Device, limits: Limits) -> None:
         self._device = device
@@ -94,42 +95,59 @@ class Registry:
     def used_bytes(self, kind: str | None = None) -> int:
         return sum(c.pool.nbytes for c in self._caches.values() if kind in (None, c.spec.kind))
 
-    def named(self, name: str) -> Cache:
-        if (cache := self._caches.get(_checked_name(name))) is None:
-            raise NoSuchCache(f"no cache is named {name!r}")
+    def look_up(self, handle: Handle) -> Cache:
+        """Like `find`, but an epoch of 0 means whichever cache has the name."""
+        if handle.epoch:
+            return self.find(handle)
+        if (cache := self._caches.get(checked_name(handle.name))) is None:
+            raise NoSuchCache(f"no cache is named {handle.name!r}")
+        cache.usage.last_call = monotonic()
         return cache
 
     def find(self, handle: Handle) -> Cache:
-        cache = self._caches.get(_checked_name(handle.name))
+        """This counts as a use of the cache. It runs for every layer, so it must be fast."""
+        cache = self._caches.get(handle.name)
+        if cache is not None and cache.handle == handle:
+            cache.usage.last_call = monotonic()
+            return cache
+        checked_name(handle.name)
         if not handle.epoch:
             raise InvalidArgument("handle.epoch is 0; it must be what CreateCache or GetCache gave")
-        if cache is None or cache.handle != handle:
-            fate = "is gone" if cache is None else "has been created anew"
-            raise StaleHandle(
-                f"the cache {handle.name!r} {fate}: it was deleted, or the server restarted, "
-                "and what it held is lost"
-            )
+        fate = "is gone" if cache is None else "has been created anew"
+        raise StaleHandle(
+            f"the cache {handle.name!r} {fate}: it was deleted, its idle_seconds ran out, or the "
+            "server restarted, and what it held is lost"
+        )
+
+    def find_like(self, wanted: CacheOptions) -> Cache | None:
+        """The cache of that name, if there is one. It must match. This counts as a use of it."""
+        if (cache := self._caches.get(wanted.name)) is not None:
+            if difference := cache.options.difference_from(wanted):
+                raise CacheExists(f"a cache is already named {wanted.name!r}, and its {difference}")
+            cache.usage.last_call = monotonic()
         return cache
 
-    def check_room(self, name: str, spec: Spec, layers: int, num_blocks: int) -> None:
-        check_cache(name, spec, layers, num_blocks)
-        if name in self._caches:
-            raise CacheExists(f"a cache is already named {name!r}")
+    def check_room(self, new: CacheOptions) -> None:
+        if new.name in self._caches:
+            raise CacheExists(f"a cache is already named {new.name!r}")
         limits = self._limits
         check_limit("the number of caches", len(self._caches) + 1, "max_caches", limits.max_caches)
-        size, used = layers * num_blocks * spec.block_layout.block_bytes, self.used_bytes()
+        size = new.layers * new.num_blocks * new.spec.block_layout.block_bytes
+        used = self.used_bytes()
         what = f"the sum of this cache's {size} bytes and the {used} in use"
         check_limit(what, size + used, "max_cache_bytes", limits.max_cache_bytes)
 
-    def create(self, name: str, spec: Spec, layers: int, num_blocks: int) -> Cache:
-        self.check_room(name, spec, layers, num_blocks)
+    def create(self, new: CacheOptions) -> Cache:
+        """It has no idle time until it is warm."""
+        self.check_room(new)
+        name, spec, layers, num_blocks = new.name, new.spec, new.layers, new.num_blocks
         # Layers are padded with whole blocks, so that a graph can treat them all as one pool.
         block_bytes = spec.block_layout.block_bytes
         padding = -num_blocks % (_LAYER_ALIGNMENT // math.gcd(_LAYER_ALIGNMENT, block_bytes))
         shape = (layers, num_blocks + padding, block_bytes)
         pool = torch.zeros(shape, dtype=torch.uint8, device=self._device.torch_device)
         positions = HeldPositions(layers, num_blocks) if spec.holds_state else None
-        cache = Cache(Handle(name, secrets.randbits(63) + 1), spec, num_blocks, pool, positions)
+        cache = Cache(Handle(name, secrets.randbits(63) + 1), new, Usage(), pool, positions)
         self._caches = self._caches | {name: cache}
         log.info("cache created", extra={"cache": name, "bytes": cache.pool.nbytes})
         if cache.padded_slots >= 2**31:
@@ -137,16 +155,7 @@ class Registry:
         return cache
 
     def delete(self, handle: Handle) -> None:
-        name = (self.find(handle) if handle.epoch else self.named(handle.name)).handle.name
+        name = self.look_up(handle).handle.name
         self._caches = {other: cache for other, cache in self._caches.items() if other != name}
         log.info("cache deleted", extra={"cache": name})
         torch.cuda.empty_cache()
-
-
-def _checked_name(name: str) -> str:
-    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
-        raise InvalidArgument(
-            f"name is {name[: MAX_NAME_LENGTH + 1]!r}; "
-            f"it must be 1 to {MAX_NAME_LENGTH} printable characters"
-        )
-    return name

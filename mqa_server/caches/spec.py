@@ -42,6 +42,11 @@ class Spec:
         """The tensors that a write takes, and the shape of one token in each."""
         raise NotImplementedError
 
+    @property
+    def descale_names(self) -> tuple[str, ...]:
+        """The scales that hold for a whole layer, by their fields in a request."""
+        return ()
+
     def wrap(self, blocks: torch.Tensor) -> Any:
         """The kernel library's cache over uint8 `[num_blocks, block_bytes]`."""
         raise NotImplementedError

@@ -6,11 +6,8 @@ from dataclasses import asdict
 import typer
 
 from mqa_client import Client, MqaError
-from mqa_client.families import FAMILIES
 from mqa_server.cli import common
 from mqa_server.cli.common import AddressOption, exit_on
-
-KINDS = {family.spec: family.name for family in FAMILIES}
 
 
 def info(
@@ -25,7 +22,5 @@ def info(
     """Print a running server's device, limits, excluded back ends and caches, as JSON."""
     access = common.access_of(command.params)
     with exit_on(MqaError), Client(address, timeout=10, **access) as client:
-        caches = [
-            {**asdict(cache), "kind": KINDS[type(cache.spec)]} for cache in client.list_caches()
-        ]
+        caches = [{**asdict(cache), "kind": cache.spec.kind} for cache in client.list_caches()]
         typer.echo(json.dumps({**asdict(client.info()), "caches": caches}, indent=2))

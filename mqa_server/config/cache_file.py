@@ -8,15 +8,14 @@ from typing import Any
 
 from pydantic import Field, create_model
 
+from mqa_client.wire import service_pb2 as pb
 from mqa_kernels import InvalidArgument
-from mqa_server.caches.registry import check_cache
 from mqa_server.caches.spec import Spec
 from mqa_server.config.schema import Table, read_document, table_of, validate
 from mqa_server.errors import at
 from mqa_server.operations.families import FAMILIES
 from mqa_server.operations.family import CallShape
 from mqa_server.operations.lifecycle import NewCache
-from mqa_server.operations.warmup import check_shapes
 
 VERSION = 1
 
@@ -32,6 +31,14 @@ class _Cache(Table):
     layers: int
     num_blocks: int
     warm: list[Any] = Field(default_factory=list)
+    idle_seconds: float | None = Field(None, description="a number")
+
+
+_DESCALES: dict[str, Any] = dict.fromkeys(
+    pb.Descales.DESCRIPTOR.fields_by_name,
+    (float | list[float] | None, Field(None, description="a number, or a list of them")),
+)
+_ScaledCache = create_model("Cache", __base__=_Cache, **_DESCALES)
 
 
 def declared_caches(path: Path) -> list[NewCache]:
@@ -53,11 +60,18 @@ def _read(path: Path) -> Any:
 
 
 def _cache(given: object, kind: type[Spec]) -> NewCache:
-    table: Any = validate(table_of(kind, _Cache), given)
+    table: Any = validate(table_of(kind, _ScaledCache), given)
     spec, shapes = kind(**{field.name: getattr(table, field.name) for field in fields(kind)}), []
-    check_cache(table.name, spec, table.layers, table.num_blocks)
     for number, shape in enumerate(table.warm):
         with at(f"warm[{number}]"):
             shapes.append(CallShape(**dict(validate(table_of(CallShape), shape))))
-    check_shapes(spec, shapes)
-    return NewCache(table.name, spec, table.layers, table.num_blocks, shapes)
+    descales = {name: x for name in _DESCALES if (x := getattr(table, name)) is not None}
+    return NewCache(
+        name=table.name,
+        spec=spec,
+        layers=table.layers,
+        num_blocks=table.num_blocks,
+        given_descales={n: x if isinstance(x, list) else [x] for n, x in descales.items()},
+        idle_seconds=table.idle_seconds,
+        warm=shapes,
+    )

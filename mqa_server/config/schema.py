@@ -64,7 +64,8 @@ def validate(table: type[M], given: object) -> M:
 
 
 def _describe(error: Mapping[str, Any], table: type[BaseModel]) -> str:
-    key, *indices = error["loc"] or ["the value"]
+    key, *path = error["loc"] or ["the value"]
+    indices = [part for part in path if isinstance(part, int)]  # The rest name a union's members.
     name, value = key + "".join(f"[{index}]" for index in indices), error["input"]
     match error["type"]:
         case "missing":

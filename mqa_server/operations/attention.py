@@ -62,6 +62,10 @@ class KVSpec(Spec):
     def token_shapes(self) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(("keys", "values"), (self.kv_heads, self.head_dim))
 
+    @property
+    def descale_names(self) -> tuple[str, ...]:
+        return ("k_descale", "v_descale") if self.block_layout.fp8 else ()
+
     def wrap(self, blocks: torch.Tensor) -> KVCache:
         return KVCache.from_blocks(self.block_layout, blocks)
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from mqa_client.wire import bound as wire
-from mqa_server.caches.registry import Handle
+from mqa_server.caches.registry import Cache, Handle
 from mqa_server.engine.graphs import Graph
 from mqa_server.engine.job import OWN, Job
 from mqa_server.engine.staging import Bytes
@@ -29,17 +29,21 @@ class BoundCall:
         call: Call,
         job: Job,
         workspace: Workspace,
-        layers: Mapping[str, int],
+        caches: Mapping[str, Cache],
         exclusion_count: int,
     ) -> None:
-        """`layers` has the number of layers in each of its caches."""
+        """It keeps none of the `caches`, whose memory must be freed when they are deleted."""
         assert isinstance(call.cache, Handle)
         assert job.layout is not None
         self.name = type(call.operation).__name__
         self.job, self.layout = job, job.layout
         self.handles = call.cache, *call.other_caches.values()
-        self.layers = layers[OWN]
-        self._other_layers = {name: layers[name] for name in call.other_caches}
+        self.usages = [cache.usage for cache in caches.values()]
+        self.layers = caches[OWN].layers
+        self._other_layers = {name: caches[name].layers for name in call.other_caches}
+        self._descales = caches[OWN].options.descales
+        self._descale_keys = self._descales.packed or [b""] * self.layers
+        """Layers with other remembered scales must not share their checked data."""
         self.exclusion_count = exclusion_count
         """It is out of date once a back end has been excluded."""
         self.workspace = workspace
@@ -60,28 +64,28 @@ class BoundCall:
         self.job, self._call.step = job, step
         self.fields["execution"] = job.uses[OWN].execution
 
-    def checked_data(self) -> Checked:
+    def checked_data(self, layer: int) -> Checked:
         """The scales and the like, copied out of the client's reach and checked."""
         if self.job.checks_against_step:
-            return self._check(bytes(self.workspace.memory[: self._given_end]))
+            return self._check(bytes(self.workspace.memory[: self._given_end]), layer)
         given = bytes(self.workspace.memory[wire.SCALARS_AT : self._given_end])
-        if (checked := self._checked.get(given)) is None:
+        key = given + self._descale_keys[layer]
+        if (checked := self._checked.get(key)) is None:
             if len(self._checked) >= _REMEMBERED or len(given) > 2048:
                 self._checked.clear()
-            checked = self._checked[given] = self._check(bytes(wire.SCALARS_AT) + given)
+            checked = self._checked[key] = self._check(bytes(wire.SCALARS_AT) + given, layer)
         return checked
 
     def whole_call(self, layer: int) -> Call:
         """For the general way, where there is no graph."""
-        memory = bytes(self.workspace.memory[: self.layout.request_end])
-        return replace(self._with_data(memory), layer=layer)
+        return self._with_data(bytes(self.workspace.memory[: self.layout.request_end]), layer)
 
-    def _check(self, memory: bytes) -> Checked:
-        call = self._with_data(memory)
+    def _check(self, memory: bytes, layer: int) -> Checked:
+        call = self._with_data(memory, layer).under(self._descales)
         layers = {name: call.layer_of(name, count) for name, count in self._other_layers.items()}
         return self.layout.pack_checked(self.job.layer_data(call)), layers
 
-    def _with_data(self, memory: bytes) -> Call:
+    def _with_data(self, memory: bytes, layer: int) -> Call:
         call, view = self._call, memoryview(memory)
         given = struct.unpack_from(f"<{len(call.scalars)}d", memory, wire.SCALARS_AT)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -90,4 +94,5 @@ class BoundCall:
             name: Payload(tensor.type, view[self.layout.tensors[name] :][: tensor.type.nbytes])
             for name, tensor in call.tensors.items()
         }
-        return replace(call, tensors=tensors, scalars=dict(zip(call.scalars, scalars, strict=True)))
+        named = dict(zip(call.scalars, scalars, strict=True))
+        return replace(call, layer=layer, tensors=tensors, scalars=named)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from mqa_kernels import AttentionKernel, Backend, Device, InvalidArgument, Schedule
 from mqa_kernels.checks import check_int
 from mqa_kernels.planning.schedule import check_split
+from mqa_server.caches.descales import Descales
 from mqa_server.caches.limits import Limits
 from mqa_server.caches.registry import Handle, Registry
 from mqa_server.caches.spec import Spec
@@ -149,6 +150,12 @@ class Call:
         types = tuple((name, tensor.type) for name, tensor in self.tensors.items())
         caches = self.cache, *self.other_caches.items()
         return self.operation, caches, self.execution, types, tuple(self.scalars), self.appends
+
+    def under(self, descales: Descales) -> "Call":
+        """This call, with the scales that its cache remembers for its layer."""
+        if not descales:
+            return self
+        return replace(self, scalars=descales.added_to(self.scalars, self.layer or 0))
 
     def layer_of(self, name: str, layers: int) -> int:
         """Of one of `other_caches`, which has so many."""

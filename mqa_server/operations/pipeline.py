@@ -2,12 +2,15 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from functools import partial
 
 from mqa_client.wire.bound import MAX_SCALARS
 from mqa_server.caches.registry import Handle, Layer
+from mqa_server.caches.usage import in_use
 from mqa_server.engine.engine import Engine
 from mqa_server.engine.job import OWN, Caller, Job, Results
+from mqa_server.engine.staging import Bytes
 from mqa_server.engine.workspace import Workspace
 from mqa_server.operations.bound import BoundCall
 from mqa_server.operations.call import Call, Executed, Resources, Step
@@ -28,14 +31,16 @@ class Pipeline:
 
     def run(self, call: Call, caller: Caller) -> Results:
         """Checks the call in full, plans it and runs it. A refused call changes nothing."""
-        layers, prepare = self._layers(call), partial(self._prepare, call, caller)
-        if layers and call.operation.is_kernel:
-            # The layers of a step share one job, until a back end is excluded.
-            key = call.signature, self.server.backends.exclusion_count
-            job = call.step.remember("job", key, prepare)
-        else:
-            job = prepare()
-        return self._run(job, call, layers, caller)
+        layers = self._layers(call)
+        prepare = partial(self._prepare, call, layers, caller)
+        with in_use([layer.cache.usage for layer in layers.values()]):
+            if layers and call.operation.is_kernel:
+                # The layers of a step share one job, until a back end is excluded.
+                key = call.signature, self.server.backends.exclusion_count
+                job = call.step.remember("job", key, prepare)
+            else:
+                job = prepare()
+            return self._run(job, call, layers, caller)
 
     def bind(self, call: Call, workspace: Workspace) -> BoundCall | None:
         """For a kernel call that has just run. None if it cannot be bound."""
@@ -45,8 +50,8 @@ class Pipeline:
             return None
         if len(call.scalars) > MAX_SCALARS or call.tensors.keys() - job.tensors.keys():
             return None
-        layers = {name: layer.cache.layers for name, layer in self._layers(call).items()}
-        bound = BoundCall(call, job, workspace, layers, exclusions)
+        caches = {name: layer.cache for name, layer in self._layers(call).items()}
+        bound = BoundCall(call, job, workspace, caches, exclusions)
         self._find_graph(bound)
         return bound
 
@@ -54,7 +59,7 @@ class Pipeline:
         """Moves a bound call to another step. None if that step needs the general way."""
         if bound.exclusion_count != self.server.backends.exclusion_count:
             return None
-        with self.engine.hold(caller, bound.handles, work="planning"):
+        with in_use(bound.usages), self.engine.hold(caller, bound.handles, work="planning"):
             if (job := job_for(bound.job, step)) is None:
                 return None
         bound.move_to(step, job)
@@ -64,7 +69,8 @@ class Pipeline:
 
     def run_bound(self, bound: BoundCall, call: Call, caller: Caller) -> Results:
         """Until it has a graph that has passed its checks."""
-        results = self._run(bound.job, call, self._layers(call), caller)
+        with in_use(bound.usages):
+            results = self._run(bound.job, call, self._layers(call), caller)
         self._find_graph(bound)
         return results
 
@@ -85,17 +91,17 @@ class Pipeline:
 
     def _run(self, job: Job, call: Call, layers: dict[str, Layer], caller: Caller) -> Results:
         data = {name: tensor.data for name, tensor in call.tensors.items()}
-        data.update(job.layer_data(call))
+        data.update(_layer_data(job, call, layers))
         results = self.engine.run(job, layers, data, caller, call.fence)
         if job.unread_tokens:
             self._warn_of_unread(job)
         return results
 
-    def _prepare(self, call: Call, caller: Caller) -> Job:
+    def _prepare(self, call: Call, layers: dict[str, Layer], caller: Caller) -> Job:
         """Kernels that are new to this device get their self-check, unless the call is bad."""
         call.planning = lambda work: self.engine.hold(caller, work=work)
         while (job := call.operation.prepare(call, self.server)).self_checks:
-            job.layer_data(call)
+            _layer_data(job, call, layers)
             self.engine.run_self_checks(job.self_checks, caller)
         return job
 
@@ -107,3 +113,7 @@ class Pipeline:
                 "a call appended to slots that it does not read; check slots, tables and lengths",
                 extra={"tokens": job.unread_tokens, "call": job.description},
             )
+
+
+def _layer_data(job: Job, call: Call, layers: dict[str, Layer]) -> Mapping[str, Bytes]:
+    return job.layer_data(call.under(layers[OWN].cache.options.descales) if layers else call)

@@ -1,6 +1,7 @@
 """Writing tokens and moving whole blocks, the same for every kind of cache."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -44,11 +45,13 @@ class ImportBlocks(Operation):
     layout: str | None = None
     block_format_version: int = 1
     spec: Spec | None = None
+    descales: Mapping[str, list[float]] = field(default_factory=dict)
 
     def prepare(self, call: Call, server: Resources) -> Job:
         check_choice("block_format_version", self.block_format_version, [BLOCK_FORMAT_VERSION])
         cache = _resident(call, server)
         layer, theirs = cache.blocks(call.layer or 0), self._spec_of_blocks(cache.spec)
+        cache.options.descales.check_blocks(self.descales, call.layer or 0)
         blocks = required("blocks", call.tensors.get("blocks"))
         count = count_blocks(blocks, theirs.block_layout)
         ids = _block_ids(call, "block_ids", cache, (count,), distinct=True)
@@ -87,8 +90,10 @@ class ExportBlocks(Operation):
         def run(inputs: Inputs) -> dict[str, torch.Tensor]:
             return {"blocks": ours.reorder(layer.index_select(0, inputs.tensors["ids"]), theirs)}
 
+        descales = cache.options.descales.of_layer(call.layer or 0)
+        label = {"spec": theirs, "descales": {name: [x] for name, x in descales.items()}}
         job = _job("ExportBlocks", run, {}, ids=ids)
-        return replace(job, finish=lambda results: results | {"spec": theirs}, transfer_bytes=size)
+        return replace(job, finish=lambda results: results | label, transfer_bytes=size)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""The server's Prometheus metrics. No label holds a caller's text."""
+"""The server's Prometheus metrics. Of a caller's text, labels hold only the names of caches."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
@@ -12,10 +13,12 @@ from prometheus_client.registry import Collector
 from mqa_client.wire import OPERATIONS
 from mqa_kernels import compile_count
 from mqa_kernels.conformance.families import LABELS
+from mqa_server.caches.registry import Cache
 
 # 10 µs to 50 s
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-5, 2) for step in (1, 2, 5)]
 _ALERTED_STATUSES = ("OK", "INTERNAL", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED")
+_CACHE = ("cache", "kind")
 
 
 class _BeforeScrape(Collector):
@@ -30,7 +33,11 @@ class _BeforeScrape(Collector):
 class Metrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self._later: deque[tuple[str, Any, int, Mapping[str, float]]] = deque()
-        registry.register(_BeforeScrape(self.catch_up))  # First, so that the others see its effect.
+        self._list_caches: Callable[[], Iterable[Cache]] = list
+        self._shown_caches: set[tuple[str, str]] = set()
+        self._scraping = threading.Lock()
+        for update in (self.catch_up, self._show_caches):
+            registry.register(_BeforeScrape(update))  # First, so that the others see its effect.
         self.requests = Counter(
             "mqa_requests", "Calls answered.", ["operation", "status"], registry=registry
         )
@@ -60,6 +67,18 @@ class Metrics:
         )
         self.cache_bytes = Gauge(
             "mqa_cache_bytes", "Memory that caches take.", ["kind"], registry=registry
+        )
+        self.cache_size_bytes = Gauge(
+            "mqa_cache_size_bytes", "Memory that one cache takes.", _CACHE, registry=registry
+        )
+        self.cache_last_used = Gauge(
+            "mqa_cache_last_used_timestamp_seconds",
+            "The Unix time of the last call that used a cache.",
+            _CACHE,
+            registry=registry,
+        )
+        self.expired_caches = Counter(
+            "mqa_expired_caches", "Caches freed because their idle time ran out.", registry=registry
         )
         self.cache_limit_bytes = Gauge(
             "mqa_cache_limit_bytes", "Memory that caches may take.", registry=registry
@@ -131,6 +150,21 @@ class Metrics:
         for labels in product(backends, LABELS):
             self.backend_checks.labels(*labels)
             self.backend_exclusions.labels(*labels)
+
+    def watch_caches(self, list_caches: Callable[[], Iterable[Cache]]) -> None:
+        self._list_caches = list_caches
+
+    def _show_caches(self) -> None:
+        """A cache that is gone loses its series."""
+        with self._scraping:
+            caches = {(x.handle.name, x.spec.kind): x for x in self._list_caches()}
+            for labels in self._shown_caches - caches.keys():
+                self.cache_size_bytes.remove(*labels)
+                self.cache_last_used.remove(*labels)
+            for labels, x in caches.items():
+                self.cache_size_bytes.labels(*labels).set(x.pool.nbytes)
+                self.cache_last_used.labels(*labels).set(x.usage.last_used)
+            self._shown_caches = set(caches)
 
     def observe_success(self, operation: str, seconds: float) -> None:
         self._labelled(self.requests, operation, "OK").inc()

@@ -89,7 +89,7 @@ class Bindings:
             check_int("layer", layer, 0, bound.layers - 1)
         fence, engine = Fence(fence_id, ()) if fence_id else None, self._pipeline.engine
 
-        checked, checked_at = bound.checked_data(), perf_counter()
+        checked, checked_at = bound.checked_data(layer), perf_counter()
         presence = partial(self._presence_check, timeout)
         if (queued := engine.launch_bound(bound, layer, checked, fence, presence)) is None:
             self._run_plainly(bound, layer, fence, presence())

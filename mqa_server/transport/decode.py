@@ -60,7 +60,7 @@ def decode_call(
         elif isinstance(value, pb.CacheLayer) and name != "cache":
             others[name], scalars[f"{name}_layer"] = decode_handle(value.handle), float(value.layer)
         elif name in operation.__dataclass_fields__:
-            options[name] = decode_spec(value) if isinstance(value, pb.CacheSpec) else value
+            options[name] = _option(value)
     chosen = operation(**options)
     return Call(chosen, source, step, layer, execution, tensors, scalars, appends, fence, others)
 
@@ -91,7 +91,11 @@ def decode_shapes(shapes: Any) -> list[CallShape]:
     return decoded
 
 
-def decode_handle(handle: pb.CacheHandle) -> Handle:
+def decode_descales(descales: pb.Descales) -> dict[str, list[float]]:
+    return {name: values[:] for name, values in _given(descales)}
+
+
+def decode_handle(handle: pb.CacheHandle | pb.GetCacheRequest) -> Handle:
     return Handle(handle.name, handle.epoch)
 
 
@@ -105,6 +109,12 @@ def _given(message: Message | None) -> Iterator[tuple[str, Any]]:
             yield field.name, value
         if field.name in _GROUPS:
             yield from _given(value)
+
+
+def _option(value: Any) -> Any:
+    if isinstance(value, pb.CacheSpec):
+        return decode_spec(value)
+    return decode_descales(value) if isinstance(value, pb.Descales) else value
 
 
 def _source(request: Any) -> tuple[CacheSource, int | None]:

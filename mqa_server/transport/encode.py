@@ -29,7 +29,7 @@ def fill(message: M, values: Mapping[str, Any], codec: TensorCodec | None = None
             getattr(message, name).extend(_scalar(field, entry) for entry in value)
         elif field.message_type:
             fill(getattr(message, name), _members(value))
-        else:
+        elif value is not None or field.enum_type:
             setattr(message, name, _scalar(field, value))
     (codec or TensorCodec()).place(arrays)
     return message

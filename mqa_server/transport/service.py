@@ -16,7 +16,7 @@ from mqa_server.engine.job import Caller, Results, Stopwatch
 from mqa_server.errors import Cancelled, Expired, LimitExceeded, Stopping
 from mqa_server.operations import lifecycle, transfers
 from mqa_server.transport.calls import OPERATIONS, Calls
-from mqa_server.transport.decode import decode_handle, decode_shapes, decode_spec
+from mqa_server.transport.decode import decode_descales, decode_handle, decode_shapes, decode_spec
 from mqa_server.transport.encode import fill
 from mqa_server.transport.lanes import Lanes
 from mqa_server.transport.outcomes import Origin, Outcomes
@@ -108,8 +108,16 @@ class Service:
         }
 
     def _create_cache(self, request: pb.CreateCacheRequest, caller: Caller) -> Results:
-        spec, warm = decode_spec(request.spec), decode_shapes(request.warm)
-        new = lifecycle.NewCache(request.name, spec, request.layers, request.num_blocks, warm)
+        new = lifecycle.NewCache(
+            name=request.name,
+            spec=decode_spec(request.spec),
+            layers=request.layers,
+            num_blocks=request.num_blocks,
+            given_descales=decode_descales(request.descales),
+            idle_seconds=request.idle_seconds if request.HasField("idle_seconds") else None,
+            warm=decode_shapes(request.warm),
+            exist_ok=request.exist_ok,
+        )
         return {"cache": self._describe(lifecycle.create_cache(self._pipeline, new, caller))}
 
     def _warm_cache(self, request: pb.WarmCacheRequest, caller: Caller) -> Results:
@@ -118,7 +126,7 @@ class Service:
         return {}
 
     def _get_cache(self, request: pb.GetCacheRequest, caller: Caller) -> Results:
-        return {"cache": self._describe(self._registry.named(request.name))}
+        return {"cache": self._describe(self._registry.look_up(decode_handle(request)))}
 
     def _list_caches(self, _: pb.ListCachesRequest, caller: Caller) -> Results:
         return {"caches": [self._describe(cache) for cache in self._registry.all()]}
@@ -137,6 +145,9 @@ class Service:
             "block_bytes": cache.spec.block_layout.block_bytes,
             "block_format_version": transfers.BLOCK_FORMAT_VERSION,
             "blocks_per_transfer": transfers.blocks_per_transfer(limits, cache.spec),
+            "descales": cache.options.descales.by_name,
+            "idle_seconds": cache.usage.idle_seconds,
+            "last_used": cache.usage.last_used,
         }
 
 

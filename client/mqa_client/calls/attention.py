@@ -31,7 +31,8 @@ def write(
 ) -> Call[Timings]:
     """Stores float `[tokens, kv_heads, head_dim]` in `slots` `[tokens]`. Slot -1 is skipped.
 
-    An FP8 cache stores them divided by their descales, saturating. Attend with the same descales.
+    An FP8 cache stores them divided by their descales, saturating. Attend with the same descales,
+    or create the cache with them and give them to no call.
     """
     tokens = {"keys": keys, "values": values}
     options = {"k_descale": k_descale, "v_descale": v_descale, "backend": backend}

@@ -1,14 +1,22 @@
 """The calls that a cache of any family has."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from mqa_client.blocks import Blocks, check_dtype, check_kind, check_label, in_layout, label_of
+from mqa_client.blocks import (
+    Blocks,
+    check_dtype,
+    check_kind,
+    check_label,
+    descales_of,
+    in_layout,
+    label_of,
+)
 from mqa_client.calling import Call, Rpc, awaitable, blocking
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Resident
-from mqa_client.messages import build, call_shapes, parse
+from mqa_client.messages import build, call_shapes, descales_message, parse
 from mqa_client.results import CacheSpec, CallShape, IndexLayout, Timings
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import Array, TensorLike, as_array, flat_bytes
@@ -17,6 +25,11 @@ from mqa_client.wire.tensors import Array, TensorLike, as_array, flat_bytes
 def delete(self: Resident, *, timeout: float | None = None) -> Call[None]:
     """Frees the cache."""
     yield Rpc(pb.DeleteCacheRequest(handle=self._handle), timeout)
+
+
+def touch(self: Resident, *, timeout: float | None = None) -> Call[None]:
+    """Starts the cache's idle time anew, as any other call on it does."""
+    yield Rpc(pb.GetCacheRequest(name=self.info.name, epoch=self.info.epoch), timeout)
 
 
 def warm(
@@ -51,6 +64,7 @@ def import_blocks(
     spec: CacheSpec | None = None,
     layout: IndexLayout | None = None,
     block_format_version: int = 1,
+    descales: Mapping[str, float] | None = None,
     timeout: float | None = None,
 ) -> Call[None]:
     """Overwrites whole blocks, in as many requests as their size takes.
@@ -58,8 +72,8 @@ def import_blocks(
     Args:
         blocks: `[n, ...]`, raw or of the cache's dtype, with `info.block_bytes` to a block.
             Exports from another kind of cache are converted exactly, or refused.
-        spec, block_format_version: those of the export, for bytes that have lost their label.
-            Without a label or `spec`, bytes are taken to be of the cache's own kind.
+        spec, block_format_version, descales: those of the export, for bytes that have lost
+            their label. Without a label or these, bytes are taken to be of the cache's own kind.
         layout: for an index cache, the layout that bare bytes are in, if it is not the cache's.
     """
     # Checked here too, because the server could refuse a later request only after the earlier ones.
@@ -71,12 +85,16 @@ def import_blocks(
         spec = spec or label.spec
         check_label("blocks", blocks, spec)
         block_format_version = label.version if block_format_version == 1 else block_format_version
+        descales = descales or dict(label.descales)
     if spec is not None:
         check_kind("blocks", spec, own, any_layout=family.converts_layouts)
         check_kind("blocks", spec, in_layout(spec, layout))
         if spec.layout != own.layout:
             layout = spec.layout  # type: ignore[assignment]  # A 0.1.0 server reads only this.
     check_dtype(data, getattr(own, family.dtype_field))
+    if not isinstance(descales, Mapping | None):
+        raise InvalidArgument(f"descales is {descales!r}; it must be those of an export")
+    scales = descales_message(descales or {})
     distinct, counts = np.unique(ids, return_counts=True)
     if len(distinct) < len(ids):
         repeated = distinct[counts.argmax()]
@@ -95,6 +113,7 @@ def import_blocks(
             spec=spec and family.message(**vars(spec)),
             layout=layout,
             block_format_version=block_format_version,
+            descales=scales,
         )
         return Rpc(request, timeout, {"blocks": flat_bytes(data[chunk]).reshape(-1, size)})
 
@@ -128,7 +147,8 @@ def export_blocks(
         return Rpc(request, timeout, {}, into=blocks[chunk].reshape(-1))
 
     yield _in_chunks(self, len(ids), rpc)
-    return Blocks(blocks, in_layout(self.info.spec, layout), self.info.block_format_version)
+    spec, descales = in_layout(self.info.spec, layout), descales_of(self.info, layer)
+    return Blocks(blocks, spec, self.info.block_format_version, descales=descales)
 
 
 def copy_blocks(
@@ -152,6 +172,7 @@ def copy_blocks(
 
 class Cache(Resident):
     warm = blocking(warm)
+    touch = blocking(touch)
     import_blocks = blocking(import_blocks)
     export_blocks = blocking(export_blocks)
     copy_blocks = blocking(copy_blocks)
@@ -160,6 +181,7 @@ class Cache(Resident):
 
 class AsyncCache(Resident):
     warm = awaitable(warm)
+    touch = awaitable(touch)
     import_blocks = awaitable(import_blocks)
     export_blocks = awaitable(export_blocks)
     copy_blocks = awaitable(copy_blocks)

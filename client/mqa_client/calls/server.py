@@ -1,13 +1,14 @@
 """Calls about the server and its set of caches."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from mqa_client.calling import Call, Connected, Rpc
-from mqa_client.errors import InvalidArgument
+from mqa_client.errors import InvalidArgument, Unsupported
 from mqa_client.handles import Family
-from mqa_client.messages import build, call_shapes, parse
+from mqa_client.messages import build, call_shapes, descales_message, parse
 from mqa_client.results import CacheInfo, CallShape, Exclusion, ServerInfo
 from mqa_client.wire import service_pb2 as pb
+from mqa_client.wire.tensors import TensorLike
 
 
 def info(self: Connected, *, timeout: float | None = None) -> Call[ServerInfo]:
@@ -29,13 +30,29 @@ def create_cache(
     layers: int,
     num_blocks: int,
     warm: Iterable[CallShape],
+    exist_ok: bool,
+    idle_seconds: float | None,
     timeout: float | None,
+    descales: Mapping[str, TensorLike | None] = {},
 ) -> Call[CacheInfo]:
     request = build(
-        pb.CreateCacheRequest, name=name, spec=spec, layers=layers, num_blocks=num_blocks
+        pb.CreateCacheRequest,
+        name=name,
+        spec=spec,
+        layers=layers,
+        num_blocks=num_blocks,
+        exist_ok=exist_ok,
+        idle_seconds=idle_seconds,
+        descales=descales_message(descales),
     )
     request.warm.extend(call_shapes(warm))
-    return family.info((yield Rpc(request, timeout)).cache)
+    cache = (yield Rpc(request, timeout)).cache
+    wanted = ["idle_seconds"] * (idle_seconds is not None)
+    wanted += [field.name for field, _ in request.descales.ListFields()]
+    if wanted and not cache.HasField("last_used"):  # An older server skips fields that it lacks.
+        yield Rpc(pb.DeleteCacheRequest(handle=cache.handle), timeout)
+        raise Unsupported(f"{wanted[0]} is set; this server is too old to have it")
+    return family.info(cache)
 
 
 def get_cache(family: Family, name: str, timeout: float | None) -> Call[CacheInfo]:

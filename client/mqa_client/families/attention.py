@@ -17,7 +17,7 @@ from mqa_client.steps import awaitable_in_step, blocking_in_step
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import Array, TensorLike, as_array
 
-FAMILY = Family("kv", KVCacheSpec, dtype_field="dtype", converts_layouts=False)
+FAMILY = Family(KVCacheSpec, dtype_field="dtype", converts_layouts=False)
 _DTYPES = ("bfloat16", "float16", "fp8_e4m3fn", "fp8_e4m3fnuz")
 
 
@@ -33,7 +33,11 @@ def create_kv_cache(
     dtype: object = "bfloat16",
     layout: KVLayout = "plain",
     token_scales: bool = False,
+    k_descale: TensorLike | None = None,
+    v_descale: TensorLike | None = None,
     warm: Iterable[CallShape] = (),
+    exist_ok: bool = False,
+    idle_seconds: float | None = None,
     timeout: float | None = None,
 ) -> Call[CacheInfo]:
     """Allocates a cache for attention, with `num_blocks` zeroed blocks in each layer.
@@ -42,6 +46,9 @@ def create_kv_cache(
         block_size: the default is 64, or 128 in FP8.
         dtype: "bfloat16", "float16", "fp8_e4m3fn" or "fp8_e4m3fnuz", or a dtype that is one.
         token_scales: give every FP8 key and value a scale of its own.
+        k_descale, v_descale: for FP8, a number or one for each layer. The cache remembers them.
+        exist_ok: if a cache has this name and matches, return it with its contents.
+        idle_seconds: the server frees the cache once no call has used it for this long.
     """
     if dtype_name(dtype) not in _DTYPES:
         raise InvalidArgument(f"dtype is {dtype!r}; it must be one of {', '.join(_DTYPES)}")
@@ -53,7 +60,10 @@ def create_kv_cache(
         block_size=block_size,
         token_scales=token_scales,
     )
-    return server.create_cache(FAMILY, name, spec, layers, num_blocks, warm, timeout)
+    descales = {"k_descale": k_descale, "v_descale": v_descale}
+    return server.create_cache(
+        FAMILY, name, spec, layers, num_blocks, warm, exist_ok, idle_seconds, timeout, descales
+    )
 
 
 def kv_cache(client: Connected, name: str, *, timeout: float | None = None) -> Call[CacheInfo]:

@@ -6,7 +6,7 @@ from mqa_client.calls.blocks import AsyncCache, Cache
 from mqa_client.handles import Family, returning
 from mqa_client.results import CacheInfo, CompressorCacheSpec
 
-FAMILY = Family("compressor", CompressorCacheSpec, dtype_field="dtype", converts_layouts=False)
+FAMILY = Family(CompressorCacheSpec, dtype_field="dtype", converts_layouts=False)
 
 
 def create_compressor_cache(
@@ -18,6 +18,8 @@ def create_compressor_cache(
     ratio: int,
     head_dim: int = 512,
     speculative_tokens: int = 0,
+    exist_ok: bool = False,
+    idle_seconds: float | None = None,
     timeout: float | None = None,
 ) -> Call[CacheInfo]:
     """Allocates the state of a compressor. Each sequence takes one block, and need not clear it.
@@ -26,9 +28,13 @@ def create_compressor_cache(
         ratio: the tokens to an entry, 4 or 128.
         head_dim: 512, or 128 for the indexer's compressor.
         speculative_tokens: how many of a sequence's last tokens the next step may replace.
+        exist_ok: if a cache has this name and matches, return it with its contents.
+        idle_seconds: the server frees the cache once no call has used it for this long.
     """
     spec = FAMILY.message(ratio=ratio, head_dim=head_dim, speculative_tokens=speculative_tokens)
-    return server.create_cache(FAMILY, name, spec, layers, num_blocks, (), timeout)
+    return server.create_cache(
+        FAMILY, name, spec, layers, num_blocks, (), exist_ok, idle_seconds, timeout
+    )
 
 
 def compressor_cache(

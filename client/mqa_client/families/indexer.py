@@ -23,7 +23,7 @@ from mqa_client.steps import awaitable_in_step, blocking_in_step
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import TensorLike, as_array
 
-FAMILY = Family("index", IndexCacheSpec, dtype_field="format", converts_layouts=True)
+FAMILY = Family(IndexCacheSpec, dtype_field="format", converts_layouts=True)
 
 
 def create_index_cache(
@@ -38,9 +38,16 @@ def create_index_cache(
     layout: IndexLayout = "plain",
     key_scales: KeyScales = "pow2",
     warm: Iterable[CallShape] = (),
+    exist_ok: bool = False,
+    idle_seconds: float | None = None,
     timeout: float | None = None,
 ) -> Call[CacheInfo]:
-    """Allocates a key cache for the indexer, with `num_blocks` zeroed blocks in each layer."""
+    """Allocates a key cache for the indexer, with `num_blocks` zeroed blocks in each layer.
+
+    Args:
+        exist_ok: if a cache has this name and matches, return it with its contents.
+        idle_seconds: the server frees the cache once no call has used it for this long.
+    """
     spec = FAMILY.message(
         format=format,
         layout=layout,
@@ -48,7 +55,9 @@ def create_index_cache(
         block_size=block_size,
         key_scales=key_scales,
     )
-    return server.create_cache(FAMILY, name, spec, layers, num_blocks, warm, timeout)
+    return server.create_cache(
+        FAMILY, name, spec, layers, num_blocks, warm, exist_ok, idle_seconds, timeout
+    )
 
 
 def index_cache(client: Connected, name: str, *, timeout: float | None = None) -> Call[CacheInfo]:

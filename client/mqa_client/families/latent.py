@@ -15,7 +15,7 @@ from mqa_client.steps import awaitable_in_step, blocking_in_step
 from mqa_client.transport.forks import LOCK
 from mqa_client.wire.tensors import TensorLike, as_array, fill_tensor
 
-FAMILY = Family("latent", LatentCacheSpec, dtype_field="dtype", converts_layouts=False)
+FAMILY = Family(LatentCacheSpec, dtype_field="dtype", converts_layouts=False)
 
 
 def create_latent_cache(
@@ -26,7 +26,10 @@ def create_latent_cache(
     num_blocks: int,
     block_size: int = 64,
     format: LatentFormat = "bfloat16",
+    kv_descale: TensorLike | None = None,
     warm: Iterable[CallShape] = (),
+    exist_ok: bool = False,
+    idle_seconds: float | None = None,
     timeout: float | None = None,
 ) -> Call[CacheInfo]:
     """Allocates a cache for latent attention, with `num_blocks` zeroed blocks in each layer.
@@ -34,9 +37,16 @@ def create_latent_cache(
     Args:
         format: a token has 576 values in "bfloat16", "fp8_e4m3fn", "fp8_e4m3fnuz" and "fp8_656".
             It has DeepSeek V4's 512 in "bfloat16_512", "fp8_584" and "fp8_584_fnuz".
+        kv_descale: for "fp8_e4m3fn" and "fp8_e4m3fnuz", a number or one for each layer. The cache
+            remembers it.
+        exist_ok: if a cache has this name and matches, return it with its contents.
+        idle_seconds: the server frees the cache once no call has used it for this long.
     """
     spec = FAMILY.message(format=format, block_size=block_size)
-    return server.create_cache(FAMILY, name, spec, layers, num_blocks, warm, timeout)
+    descales = {"kv_descale": kv_descale}
+    return server.create_cache(
+        FAMILY, name, spec, layers, num_blocks, warm, exist_ok, idle_seconds, timeout, descales
+    )
 
 
 def latent_cache(client: Connected, name: str, *, timeout: float | None = None) -> Call[CacheInfo]:

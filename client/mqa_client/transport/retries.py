@@ -22,6 +22,13 @@ def is_write(rpc: Rpc) -> bool:
     return "append" in map(layer_tensor_owners(rpc.request.DESCRIPTOR).get, rpc.tensors)
 
 
+def _changes_the_caches(rpc: Rpc) -> bool:
+    """Under `exist_ok`, a second attempt finds what the first has made."""
+    if isinstance(rpc.request, pb.CreateCacheRequest):
+        return not rpc.request.exist_ok
+    return isinstance(rpc.request, pb.DeleteCacheRequest)
+
+
 def deadline_after(timeout: float | None) -> float | None:
     return None if timeout is None else time.monotonic() + timeout
 
@@ -44,7 +51,7 @@ class Retries:
         if (
             not isinstance(typed, Unavailable)
             or is_write(self.rpc)
-            or isinstance(self.rpc.request, pb.CreateCacheRequest | pb.DeleteCacheRequest)
+            or _changes_the_caches(self.rpc)
             or self._made == self._limit
             or (left is not None and left <= 0)
         ):

@@ -304,8 +304,18 @@ class CacheHandle(_message.Message):
     epoch: int
     def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
 
+class Descales(_message.Message):
+    __slots__ = ("k_descale", "v_descale", "kv_descale")
+    K_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    V_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    KV_DESCALE_FIELD_NUMBER: _ClassVar[int]
+    k_descale: _containers.RepeatedScalarFieldContainer[float]
+    v_descale: _containers.RepeatedScalarFieldContainer[float]
+    kv_descale: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, k_descale: _Optional[_Iterable[float]] = ..., v_descale: _Optional[_Iterable[float]] = ..., kv_descale: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class CacheInfo(_message.Message):
-    __slots__ = ("handle", "spec", "layers", "num_blocks", "block_bytes", "block_format_version", "blocks_per_transfer")
+    __slots__ = ("handle", "spec", "layers", "num_blocks", "block_bytes", "block_format_version", "blocks_per_transfer", "descales", "idle_seconds", "last_used")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -313,6 +323,9 @@ class CacheInfo(_message.Message):
     BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_PER_TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    DESCALES_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LAST_USED_FIELD_NUMBER: _ClassVar[int]
     handle: CacheHandle
     spec: CacheSpec
     layers: int
@@ -320,7 +333,10 @@ class CacheInfo(_message.Message):
     block_bytes: int
     block_format_version: int
     blocks_per_transfer: int
-    def __init__(self, handle: _Optional[_Union[CacheHandle, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., layers: _Optional[int] = ..., num_blocks: _Optional[int] = ..., block_bytes: _Optional[int] = ..., block_format_version: _Optional[int] = ..., blocks_per_transfer: _Optional[int] = ...) -> None: ...
+    descales: Descales
+    idle_seconds: float
+    last_used: float
+    def __init__(self, handle: _Optional[_Union[CacheHandle, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., layers: _Optional[int] = ..., num_blocks: _Optional[int] = ..., block_bytes: _Optional[int] = ..., block_format_version: _Optional[int] = ..., blocks_per_transfer: _Optional[int] = ..., descales: _Optional[_Union[Descales, _Mapping]] = ..., idle_seconds: _Optional[float] = ..., last_used: _Optional[float] = ...) -> None: ...
 
 class CacheLayer(_message.Message):
     __slots__ = ("handle", "layer")
@@ -379,18 +395,24 @@ class CallShape(_message.Message):
     def __init__(self, heads: _Optional[int] = ..., q_dtype: _Optional[_Union[Dtype, str]] = ..., tokens_dtype: _Optional[_Union[Dtype, str]] = ..., weights_dtype: _Optional[_Union[Dtype, str]] = ..., q_scales: bool = ..., sinks: bool = ..., softcap: bool = ..., alibi: bool = ..., backend: _Optional[_Union[Backend, str]] = ...) -> None: ...
 
 class CreateCacheRequest(_message.Message):
-    __slots__ = ("name", "spec", "layers", "num_blocks", "warm")
+    __slots__ = ("name", "spec", "layers", "num_blocks", "warm", "exist_ok", "idle_seconds", "descales")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     WARM_FIELD_NUMBER: _ClassVar[int]
+    EXIST_OK_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DESCALES_FIELD_NUMBER: _ClassVar[int]
     name: str
     spec: CacheSpec
     layers: int
     num_blocks: int
     warm: _containers.RepeatedCompositeFieldContainer[CallShape]
-    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., layers: _Optional[int] = ..., num_blocks: _Optional[int] = ..., warm: _Optional[_Iterable[_Union[CallShape, _Mapping]]] = ...) -> None: ...
+    exist_ok: bool
+    idle_seconds: float
+    descales: Descales
+    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., layers: _Optional[int] = ..., num_blocks: _Optional[int] = ..., warm: _Optional[_Iterable[_Union[CallShape, _Mapping]]] = ..., exist_ok: bool = ..., idle_seconds: _Optional[float] = ..., descales: _Optional[_Union[Descales, _Mapping]] = ...) -> None: ...
 
 class WarmCacheRequest(_message.Message):
     __slots__ = ("handle", "shapes")
@@ -411,10 +433,12 @@ class CreateCacheResponse(_message.Message):
     def __init__(self, cache: _Optional[_Union[CacheInfo, _Mapping]] = ...) -> None: ...
 
 class GetCacheRequest(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "epoch")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    epoch: int
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class GetCacheResponse(_message.Message):
     __slots__ = ("cache",)
@@ -491,7 +515,7 @@ class WriteResponse(_message.Message):
     def __init__(self, timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
 class ImportBlocksRequest(_message.Message):
-    __slots__ = ("cache", "block_ids", "blocks", "layout", "block_format_version", "fence", "spec")
+    __slots__ = ("cache", "block_ids", "blocks", "layout", "block_format_version", "fence", "spec", "descales")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -499,6 +523,7 @@ class ImportBlocksRequest(_message.Message):
     BLOCK_FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
+    DESCALES_FIELD_NUMBER: _ClassVar[int]
     cache: CacheLayer
     block_ids: Tensor
     blocks: Tensor
@@ -506,7 +531,8 @@ class ImportBlocksRequest(_message.Message):
     block_format_version: int
     fence: Fence
     spec: CacheSpec
-    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., blocks: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ..., block_format_version: _Optional[int] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ...) -> None: ...
+    descales: Descales
+    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., blocks: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ..., block_format_version: _Optional[int] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., descales: _Optional[_Union[Descales, _Mapping]] = ...) -> None: ...
 
 class ImportBlocksResponse(_message.Message):
     __slots__ = ("timings",)
@@ -525,14 +551,16 @@ class ExportBlocksRequest(_message.Message):
     def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ...) -> None: ...
 
 class ExportBlocksResponse(_message.Message):
-    __slots__ = ("blocks", "timings", "spec")
+    __slots__ = ("blocks", "timings", "spec", "descales")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
+    DESCALES_FIELD_NUMBER: _ClassVar[int]
     blocks: Tensor
     timings: Timings
     spec: CacheSpec
-    def __init__(self, blocks: _Optional[_Union[Tensor, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ...) -> None: ...
+    descales: Descales
+    def __init__(self, blocks: _Optional[_Union[Tensor, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., descales: _Optional[_Union[Descales, _Mapping]] = ...) -> None: ...
 
 class CopyBlocksRequest(_message.Message):
     __slots__ = ("handle", "layer", "source_ids", "target_ids", "fence")

@@ -32,8 +32,8 @@ class MqaServiceStub(object):
     INVALID_ARGUMENT     a field is wrong; the message names it, its value and what is allowed
     RESOURCE_EXHAUSTED   the call passes one of the Limits
     NOT_FOUND            no cache has that name
-    ALREADY_EXISTS       a cache has that name
-    FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
+    ALREADY_EXISTS       a cache has that name; under exist_ok, one that differs
+    FAILED_PRECONDITION  the handle's cache is gone: deleted, idle for too long, or lost in a restart
     UNIMPLEMENTED        the forced back end, or every one, has failed its check on this device
     UNAUTHENTICATED      the server wants "authorization: Bearer <token>", and got no token it knows
     A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
@@ -147,8 +147,8 @@ class MqaServiceServicer(object):
     INVALID_ARGUMENT     a field is wrong; the message names it, its value and what is allowed
     RESOURCE_EXHAUSTED   the call passes one of the Limits
     NOT_FOUND            no cache has that name
-    ALREADY_EXISTS       a cache has that name
-    FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
+    ALREADY_EXISTS       a cache has that name; under exist_ok, one that differs
+    FAILED_PRECONDITION  the handle's cache is gone: deleted, idle for too long, or lost in a restart
     UNIMPLEMENTED        the forced back end, or every one, has failed its check on this device
     UNAUTHENTICATED      the server wants "authorization: Bearer <token>", and got no token it knows
     A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have
@@ -179,14 +179,14 @@ class MqaServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetCache(self, request, context):
-        """Looks a cache up by name.
+        """Looks a cache up by name. That counts as a use of it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListCaches(self, request, context):
-        """Lists all caches, by name.
+        """Lists all caches, by name. That is no use of them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -396,8 +396,8 @@ class MqaService(object):
     INVALID_ARGUMENT     a field is wrong; the message names it, its value and what is allowed
     RESOURCE_EXHAUSTED   the call passes one of the Limits
     NOT_FOUND            no cache has that name
-    ALREADY_EXISTS       a cache has that name
-    FAILED_PRECONDITION  the handle's cache is gone: deleted, created anew, or lost in a restart
+    ALREADY_EXISTS       a cache has that name; under exist_ok, one that differs
+    FAILED_PRECONDITION  the handle's cache is gone: deleted, idle for too long, or lost in a restart
     UNIMPLEMENTED        the forced back end, or every one, has failed its check on this device
     UNAUTHENTICATED      the server wants "authorization: Bearer <token>", and got no token it knows
     A device that runs out of memory also gives RESOURCE_EXHAUSTED. That call's append may have

@@ -42,6 +42,10 @@ class LatentSpec(Spec):
     def token_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"keys": (self.block_layout.head_dim,)}
 
+    @property
+    def descale_names(self) -> tuple[str, ...]:
+        return ("kv_descale",) if self.block_layout.takes_descale else ()
+
     def wrap(self, blocks: torch.Tensor) -> LatentCache:
         return LatentCache.from_blocks(self.block_layout, blocks)
 
