@@ -11,6 +11,7 @@ from mqa_client.errors import (
     InvalidArgument,
     MqaError,
     NotFound,
+    OutOfBlocks,
     ResourceExhausted,
     StaleHandle,
     Unauthenticated,
@@ -58,6 +59,7 @@ from mqa_client.results import (
     ServerInfo,
     Timings,
 )
+from mqa_client.sequences import Sequences, SequenceStep
 from mqa_client.splitting import ContextSplit
 
 __all__ = [
@@ -107,10 +109,13 @@ __all__ = [
     "MergedTopK",
     "MqaError",
     "NotFound",
+    "OutOfBlocks",
     "Pending",
     "ResourceExhausted",
     "SelectAttendResult",
     "SelectResult",
+    "SequenceStep",
+    "Sequences",
     "ServerInfo",
     "StaleHandle",
     "Timings",

@@ -38,8 +38,22 @@ class ResourceExhausted(MqaError):
     """
 
 
+class OutOfBlocks(ResourceExhausted):
+    """A step of `Sequences` needs more blocks than are free. Every sequence is as it was."""
+
+    def __init__(self, cache: str, needed: int, free: int) -> None:
+        super().__init__(cache, needed, free)
+        self.cache, self.needed, self.free = cache, needed, free
+
+    def __str__(self) -> str:
+        return f"the step needs {self.needed} more blocks of {self.cache!r}; {self.free} are free"
+
+
 class Unsupported(MqaError):
-    """The call's back end failed its self-check on the device, or the server lacks the call."""
+    """The call's back end failed its self-check on the device, or the server lacks the call.
+
+    Or `Sequences` cannot do this with its kind of cache.
+    """
 
 
 class Unauthenticated(MqaError):

@@ -1,0 +1,80 @@
+"""All the bookkeeping, and a step's changes to it as a transaction. Nothing here calls a server."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from mqa_client.sequences.batch import Batch
+from mqa_client.sequences.paged import EntryTables
+from mqa_client.sequences.prefixes import Publisher
+from mqa_client.sequences.roster import Roster
+from mqa_client.sequences.state import StateTables
+from mqa_client.sequences.tables import Growth, Tables
+from mqa_client.wire.tensors import Array
+
+
+class Reservation(NamedTuple):
+    batch: Batch
+    changes: list[tuple[Tables, Growth, Array]]
+    """For each group, with the blocks that it got."""
+
+    def copies(self) -> Iterator[tuple[Any, dict[str, Array]]]:
+        """Each cache that must copy blocks before the step writes, and `copy_blocks`' arguments."""
+        for tables, growth, new in self.changes:
+            if len(copied := (growth.old_blocks >= 0).nonzero()[0]):
+                ids = {"source_ids": growth.old_blocks[copied], "target_ids": new[copied]}
+                yield from ((cache, ids) for cache in tables.caches)
+
+
+class Ledger:
+    def __init__(self, groups: list[Tables]) -> None:
+        self.groups = groups
+        self.tables_of = {cache: tables for tables in groups for cache in tables.caches}
+        self.of_compressors = [x for x in groups if isinstance(x, EntryTables | StateTables)]
+        self.with_steps = [
+            x for x in self.tables_of if self.tables_of[x] not in self.of_compressors
+        ]
+        """The caches that hold tokens. The others are only named in their calls."""
+        self.roster = Roster()
+        self.publisher = Publisher()
+        self.lock = threading.Lock()
+
+    def plan(self, new_tokens: Mapping[int, int]) -> tuple[Batch, list[Growth]]:
+        batch = self.roster.batch(new_tokens)
+        return batch, [tables.plan(batch) for tables in self.groups]
+
+    def reserve(self, new_tokens: Mapping[int, int]) -> Reservation:
+        with self.lock:
+            # Every group is planned before any grows, so that a refusal changes nothing.
+            batch, growths = self.plan(new_tokens)
+            self.roster.in_step[batch.rows] = True
+            planned = zip(self.groups, growths, strict=True)
+            return Reservation(batch, [(x, growth, x.grow(growth)) for x, growth in planned])
+
+    def arguments(self, batch: Batch, cache: Any) -> dict[str, Array]:
+        """For `cache.step`."""
+        arguments = {"context_lens": batch.stops}
+        if not batch.common_count:
+            arguments["cu_seqlens_q"] = batch.cu_seqlens_q
+        with self.lock:
+            arguments |= self.tables_of[cache].arguments(batch)
+            if hasattr(cache, "v4_attend"):
+                for tables in self.of_compressors:
+                    arguments |= tables.arguments(batch)
+        return arguments
+
+    def commit(self, reservation: Reservation) -> None:
+        batch = reservation.batch
+        with self.lock:
+            # First, because a window may give back blocks that this step has filled.
+            self.publisher.commit(batch)
+            for tables, growth, _ in reservation.changes:
+                tables.commit(batch, growth)
+            self.roster.lengths[batch.rows] = batch.stops
+            self.roster.in_step[batch.rows] = False
+
+    def roll_back(self, reservation: Reservation) -> None:
+        with self.lock:
+            for tables, growth, _ in reservation.changes:
+                tables.roll_back(reservation.batch, growth)
+            self.roster.in_step[reservation.batch.rows] = False
