@@ -21,8 +21,8 @@ class Batch:
         self.rows, self.starts, self.counts = rows, starts, counts
         self.stops = starts + counts
         self.longest = int(self.stops.max(initial=0))
-        distinct = np.count_nonzero(counts != counts[:1])
-        self.common_count = int(counts[0]) if len(counts) and not distinct else 0
+        is_uniform = len(counts) and not np.count_nonzero(counts != counts[0])
+        self.common_count = int(counts[0]) if is_uniform else 0
         """Of every sequence, or 0 if they differ."""
 
     @cached_property

@@ -1,9 +1,11 @@
 """All the bookkeeping, and a step's changes to it as a transaction. Nothing here calls a server."""
 
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from mqa_client.errors import MqaError
 from mqa_client.sequences.batch import Batch
 from mqa_client.sequences.paged import EntryTables
 from mqa_client.sequences.prefixes import Publisher
@@ -38,12 +40,18 @@ class Ledger:
         self.roster = Roster()
         self.publisher = Publisher()
         self.lock = threading.Lock()
+        self._pid = os.getpid()
 
     def plan(self, new_tokens: Mapping[int, int]) -> tuple[Batch, list[Growth]]:
         batch = self.roster.batch(new_tokens)
         return batch, [tables.plan(batch) for tables in self.groups]
 
     def reserve(self, new_tokens: Mapping[int, int]) -> Reservation:
+        if os.getpid() != self._pid:
+            raise MqaError(
+                "these sequences were made before a fork, and their blocks are the parent's; "
+                "give the child caches and `Sequences` of its own"
+            )
         with self.lock:
             # Every group is planned before any grows, so that a refusal changes nothing.
             batch, growths = self.plan(new_tokens)

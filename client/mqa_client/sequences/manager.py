@@ -1,4 +1,4 @@
-"""The block manager's public face."""
+"""`Sequences`: the calls that make, change and end sequences."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from mqa_client.handles import Resident
 from mqa_client.sequences.checks import integer, not_one_of
 from mqa_client.sequences.groups import group_caches
 from mqa_client.sequences.ledger import Ledger
-from mqa_client.sequences.prefixes import adopt_prefix, block_hashes, token_ids
+from mqa_client.sequences.prefixes import adopt_prefix, block_hashes, check_unchanged, token_ids
 from mqa_client.sequences.step import SequenceStep
 from mqa_client.sequences.tables import Tables
 from mqa_client.wire.tensors import TensorLike
@@ -31,8 +31,8 @@ class Sequences:
                 block for every sequence, and a second while it takes a long step or is a fork.
             windows: the window of each sliding-window cache.
             ratios: the compression ratio of each of V4's caches of entries, the index included.
-            speculative_tokens: windows keep enough blocks that `truncate` can always drop this
-                many tokens. The default is that of the compressor caches, or 0.
+            speculative_tokens: windows keep enough blocks for `truncate` to drop this many
+                of the newest tokens. The default is that of the compressor caches, or 0.
         """
         self._ledger = Ledger(group_caches(caches, windows, ratios, speculative_tokens))
         self._roster, self._groups = self._ledger.roster, self._ledger.groups
@@ -116,7 +116,9 @@ class Sequences:
         with self._ledger.lock:
             row = self._roster.idle_row(sequence)
             hashes = block_hashes(self._groups, ids, self._salts[sequence])
-            self._ledger.publisher.expect(row, hashes, int(self._roster.lengths[row]))
+            length = int(self._roster.lengths[row])
+            check_unchanged(row, hashes, length)
+            self._ledger.publisher.expect(row, hashes, length)
 
     def length(self, sequence: int) -> int:
         """Its tokens, not counting those of a step that is still open."""

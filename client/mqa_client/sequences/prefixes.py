@@ -43,7 +43,10 @@ def token_ids(tokens: TensorLike) -> Array:
 
 
 def adopt_prefix(row: int, hashes: Hashes, limit: int) -> int:
-    """Gives an empty row the longest prefix, up to `limit`, that every group has. Returns it."""
+    """Gives an empty row the longest prefix that every group has, and returns its length.
+
+    A window needs only the blocks that the next token sees, so a miss does not end the search.
+    """
     found = {
         tables: np.array([tables.pool.by_hash.get(digest, -1) for digest in digests], np.int64)
         for tables, digests in hashes.items()
@@ -62,6 +65,19 @@ def adopt_prefix(row: int, hashes: Hashes, limit: int) -> int:
     return length
 
 
+def check_unchanged(row: int, hashes: Hashes, length: int) -> None:
+    """Refuses token ids that contradict those under which the row's blocks are published."""
+    for tables, digests in hashes.items():
+        size = tables.block_tokens
+        blocks = tables.blocks[row, : length // size].tolist()
+        for column, (block, digest) in enumerate(zip(blocks, digests, strict=False)):
+            if tables.pool.hashes.get(block, digest) != digest:
+                raise InvalidArgument(
+                    f"tokens[:{(column + 1) * size}] differ from the ids given earlier; "
+                    "they must be the sequence's own, from position 0"
+                )
+
+
 class Publisher:
     """Publishes blocks under their hashes, once steps have filled them."""
 
@@ -77,7 +93,9 @@ class Publisher:
         self._waiting.pop(row, None)
 
     def commit(self, batch: Batch) -> None:
-        for row in self._waiting and self._waiting.keys() & batch.rows.tolist():
+        if not self._waiting:
+            return
+        for row in self._waiting.keys() & batch.rows.tolist():
             n = (batch.rows == row).argmax()
             self._publish(row, int(batch.starts[n]), int(batch.stops[n]))
 

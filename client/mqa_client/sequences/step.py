@@ -27,7 +27,9 @@ class _Routed:
             raise AttributeError(f"none of the step's caches has a call named {name!r}")
         if len(owners) > 1:
             raise InvalidArgument(f"{owners} all have {name}; choose one with step[cache].{name}")
-        return getattr(self[owners[0]], name)  # type: ignore[no-any-return]
+        call: Callable[..., Any] = getattr(self[owners[0]], name)
+        vars(self)[name] = call  # Later layers find it without this search.
+        return call
 
 
 class _Submitter(_Routed):
@@ -49,7 +51,8 @@ class SequenceStep(_Routed):
         self._reservation: Reservation | None = None
         self._calls: dict[Resident, CacheCalls] = {}
         self._cache_steps: list[Any] = []
-        self._uncollected: dict[Submitted, None] = {}
+        self._uncollected: list[Submitted] = []
+        self._has_ended = False
 
     @property
     def positions(self) -> Array:
@@ -62,7 +65,7 @@ class SequenceStep(_Routed):
         return self._batch().cu_seqlens_q
 
     @property
-    def submit(self) -> _Submitter:
+    def submit(self) -> _Routed:
         """`step.submit.attend(...)` starts `step.attend(...)`, and returns a `Pending`."""
         return _Submitter(self)
 
@@ -116,14 +119,16 @@ class SequenceStep(_Routed):
         if is_async != isinstance(self._caches[0], AsyncCache):
             statement = "with" if is_async else "async with"
             raise MqaError(f"a step of {self._caches[0]!r} must be opened by `{statement}`")
-        if self._reservation is not None:
-            raise MqaError("the step is already open")
+        if self._reservation is not None or self._has_ended:
+            raise MqaError("the step has been opened before; ask `Sequences` for another")
         self._reservation = self._ledger.reserve(self._new_tokens)
         return self._reservation
 
     def _end(self, outcome: Callable[[Reservation], None]) -> None:
-        for pending in list(self._uncollected):
-            pending.cancel()
+        """`outcome` commits the step or rolls it back."""
+        self._has_ended = True
+        while self._uncollected:
+            self._uncollected.pop().cancel()
         while self._cache_steps:
             self._cache_steps.pop().__exit__()
         self._calls.clear()
