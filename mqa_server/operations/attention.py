@@ -13,7 +13,11 @@ from mqa_kernels.attention.attend import check_attention_queries
 from mqa_kernels.attention.plan import MAX_GROUP, suits_paged_decode
 from mqa_kernels.attention.write import check_descales, check_kv
 from mqa_kernels.checks import check_choice, check_int
-from mqa_kernels.conformance.attention.variants import AttentionVariant, KVWriteVariant
+from mqa_kernels.conformance.attention.variants import (
+    AttentionVariant,
+    KVWriteVariant,
+    QuantizedKVWriteVariant,
+)
 from mqa_kernels.conformance.placement import Placement
 from mqa_kernels.formats.floats import dtype_named
 from mqa_kernels.formats.kv_layout import KVOrder, default_block_size
@@ -198,6 +202,7 @@ FAMILY = Family(
     spec=KVSpec,
     operations=(Attend,),
     prepare_write=_prepare_write,
+    quantized_write=QuantizedKVWriteVariant,
     shape_options=("sinks", "softcap", "alibi"),
     row_types=_row_types,
     usual_spec={"kv_heads": 8, "head_dim": 64},

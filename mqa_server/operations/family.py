@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 from mqa_kernels import Backend, Schedule
 from mqa_kernels.conformance.placement import Placement
+from mqa_kernels.conformance.quantized import QuantizedWriteVariant
 from mqa_server.caches.spec import Spec
 from mqa_server.engine.job import Job
 from mqa_server.engine.staging import TensorType
@@ -58,6 +59,8 @@ class Family:
     operations: tuple[type[KernelOperation], ...]
     prepare_write: Callable[[Call, Any, Placement, int, Resources], Job]
     """Takes the spec, the placement and the number of tokens. The job lacks only its slots."""
+    quantized_write: type[QuantizedWriteVariant] | None = None
+    """For tokens that arrive in the cache's own format, if it has any quantised ones."""
     shape_options: tuple[str, ...]
     row_types: Callable[[Any, CallShape], dict[str, TensorType]]
     """Checks a shape against a spec. Returns the tensors of a call that has one row."""

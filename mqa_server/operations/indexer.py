@@ -9,7 +9,11 @@ import torch
 import mqa_kernels
 from mqa_kernels import MAX_K, IndexCache, IndexLayout, InvalidArgument
 from mqa_kernels.checks import check_choice, check_int
-from mqa_kernels.conformance.indexer.variants import IndexerVariant, IndexWriteVariant
+from mqa_kernels.conformance.indexer.variants import (
+    IndexerVariant,
+    IndexWriteVariant,
+    QuantizedIndexWriteVariant,
+)
 from mqa_kernels.conformance.placement import Placement
 from mqa_kernels.formats.floats import dtype_named
 from mqa_kernels.formats.index_layout import IndexFormat
@@ -224,6 +228,7 @@ FAMILY = Family(
     spec=IndexSpec,
     operations=(Logits, Select),
     prepare_write=_prepare_write,
+    quantized_write=QuantizedIndexWriteVariant,
     shape_options=("weights_dtype", "q_scales"),
     row_types=_row_types,
     usual_spec={},

@@ -20,6 +20,7 @@ from mqa_server.errors import check_limit
 from mqa_server.operations.call import Call, Executed, InlineCache, Payload, Resources
 from mqa_server.operations.family import Family
 from mqa_server.operations.steps import Following, rows_of, slots_of, tuned_split, unread_in
+from mqa_server.operations.writes import write_job
 
 P = TypeVar("P", bound=Plan[Any])
 
@@ -129,8 +130,7 @@ class KernelCall:
         return replace(job, uses={OWN: use._replace(following=following)})
 
     def _write_job(self, tokens: int) -> Job:
-        prepare = self._family.prepare_write
-        return prepare(self._call, self.spec, self.placement, tokens, self._server)
+        return write_job(self._family, self._call, self.spec, self.placement, tokens, self._server)
 
     def _after_append(self, job: Job) -> Job:
         """The write chooses its own back end, so that appending never changes the kernel's."""

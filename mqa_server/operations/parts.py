@@ -28,7 +28,7 @@ def part_job(
         call.step,
         execution=Execution(backend=call.execution.backend),
         tensors=tensors,
-        appends="keys" in tensors,
+        appends="keys" in tensors or "key_scales" in tensors,
         planning=call.planning,
     )
     with calling_them({**names, "cache": cache}):

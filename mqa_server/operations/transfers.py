@@ -16,6 +16,7 @@ from mqa_server.engine.staging import TensorType
 from mqa_server.operations.call import Call, Operation, Resources, required
 from mqa_server.operations.families import FAMILIES
 from mqa_server.operations.kernel_call import count_blocks
+from mqa_server.operations.writes import write_job
 
 BLOCK_FORMAT_VERSION = 1
 TRANSFER_BYTES = 16 << 20
@@ -34,8 +35,7 @@ class Write(Operation):
         capacity = cache.num_blocks * cache.spec.block_layout.block_size
         slots = Slots(required("slots", call.step.slots), capacity, server.device)
         placement = pool_placement(cache.pool, server.device)
-        prepare = FAMILIES[cache.spec.kind].prepare_write
-        job = prepare(call, cache.spec, placement, len(slots), server)
+        job = write_job(FAMILIES[cache.spec.kind], call, cache.spec, placement, len(slots), server)
         size = sum(kind.nbytes for kind in job.tensors.values())
         return replace(job, uses={OWN: CacheUse(slots=slots)}, transfer_bytes=size)
 

@@ -12,6 +12,8 @@ from mqa_kernels.formats.floats import E2M1, E4M3FN, E4M3FNUZ, SmallFloat
 from mqa_kernels.formats.kv_layout import default_block_size
 from mqa_kernels.indexer import backends
 from mqa_kernels.planning.batch import Batch
+from mqa_kernels.quantized.parts import parts_for
+from mqa_kernels.quantized.write import write_quantized
 from mqa_kernels.staging import copies
 
 ROWS = mqa.Rows.decode([[0]], [1])
@@ -109,6 +111,15 @@ class IndexWrite(_IndexCall):
         cache, keys = self.cache(), torch.empty(1, 128, dtype=torch.bfloat16)
         mqa.write_index_keys(cache, keys, [0])
         mqa.quantize_queries(keys[None], cache.layout)
+
+
+@dataclass(frozen=True)
+class QuantizedWrite(_IndexCall):
+    def __call__(self) -> None:
+        cache = self.cache()
+        parts = parts_for(cache.layout).items()
+        tensors = {name: torch.empty(1, *part.shape, dtype=part.dtype) for name, part in parts}
+        write_quantized(cache, tensors, [0])
 
 
 @dataclass(frozen=True)

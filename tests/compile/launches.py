@@ -16,6 +16,7 @@ from mqa_kernels.latent import write_triton
 from mqa_kernels.latent.settings import LatentTile
 from mqa_kernels.launch import LaunchSettings
 from mqa_kernels.planning import triton_backend as planning
+from mqa_kernels.quantized import triton_backend as quantized
 from mqa_kernels.softmax import merging
 from mqa_kernels.staging import copies
 from tests.compile.calls import Call, Planning
@@ -149,6 +150,7 @@ def launches_of(chip: Chip, call: Call) -> list[Launch]:
         mock.patch.object(latent, "launch", record),
         mock.patch.object(merging, "launch", record),
         mock.patch.object(packed_batch, "launch", record),
+        mock.patch.object(quantized, "launch", record),
         mock.patch.object(copies, "launch", record),
         mock.patch.object(write_triton, "launch", record),
     ):

@@ -24,6 +24,8 @@ def write(
     keys: TensorLike,
     values: TensorLike,
     slots: TensorLike,
+    key_scales: TensorLike | None = None,
+    value_scales: TensorLike | None = None,
     k_descale: float | None = None,
     v_descale: float | None = None,
     backend: Backend | None = None,
@@ -33,8 +35,16 @@ def write(
 
     An FP8 cache stores them divided by their descales, saturating. Attend with the same descales,
     or create the cache with them and give them to no call.
+
+    Tokens that are already in the cache's FP8 are stored as they are. Under `token_scales`, they
+    come with `key_scales` and `value_scales`, float32 `[tokens, kv_heads]`.
     """
-    tokens = {"keys": keys, "values": values}
+    tokens = {
+        "keys": keys,
+        "values": values,
+        "key_scales": key_scales,
+        "value_scales": value_scales,
+    }
     options = {"k_descale": k_descale, "v_descale": v_descale, "backend": backend}
     return (yield from write_tokens(self, layer, slots, tokens, timeout, **options))
 
@@ -49,6 +59,8 @@ def attend(
     cu_seqlens_q: TensorLike | None = None,
     keys: TensorLike | None = None,
     values: TensorLike | None = None,
+    key_scales: TensorLike | None = None,
+    value_scales: TensorLike | None = None,
     slots: TensorLike | None = None,
     window: int | None = None,
     softmax_scale: float | None = None,

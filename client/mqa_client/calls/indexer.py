@@ -37,6 +37,8 @@ class IndexerArguments(TypedDict, total=False):
     row_ends: TensorLike | None
     keys: TensorLike | None
     """With `slots`: keys to write first."""
+    key_scales: TensorLike | None
+    """For `keys` that are already quantised, as in `write`."""
     slots: TensorLike | None
     split_kv: int | None
     """Split each row's keys this many ways. Refused with the balanced schedule."""
@@ -52,11 +54,17 @@ def write(
     layer: int,
     keys: TensorLike,
     slots: TensorLike,
+    key_scales: TensorLike | None = None,
     backend: Backend | None = None,
     timeout: float | None = None,
 ) -> Call[Timings]:
-    """Quantises float `keys` `[tokens, head_dim]` into `slots` `[tokens]`. Slot -1 is skipped."""
-    return (yield from write_tokens(self, layer, slots, {"keys": keys}, timeout, backend=backend))
+    """Quantises float `keys` `[tokens, head_dim]` into `slots` `[tokens]`. Slot -1 is skipped.
+
+    Keys that are already quantised are stored as they are. FP8 has float32 `key_scales` `[tokens]`.
+    FP4 is uint8 `[tokens, head_dim / 2]`, and has uint8 `key_scales` `[tokens, 4]`.
+    """
+    tokens = {"keys": keys, "key_scales": key_scales}
+    return (yield from write_tokens(self, layer, slots, tokens, timeout, backend=backend))
 
 
 def logits(

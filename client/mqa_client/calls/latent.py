@@ -26,16 +26,23 @@ def write(
     layer: int,
     keys: TensorLike,
     slots: TensorLike,
+    key_scales: TensorLike | None = None,
     kv_descale: float | None = None,
     backend: Backend | None = None,
     timeout: float | None = None,
 ) -> Call[Timings]:
     """Stores float `keys` `[tokens, head_dim]` in `slots` `[tokens]`. Slot -1 is skipped.
 
-    "fp8_e4m3fn" and "fp8_e4m3fnuz" store them divided by `kv_descale`. Attend with the same.
+    "fp8_e4m3fn" and "fp8_e4m3fnuz" store them divided by `kv_descale`. Attend with the same,
+    or create the cache with it and give it to no call.
+
+    Keys that are already quantised are stored as they are: FP8 for those two formats, uint8
+    `[tokens, 656]` for "fp8_656", and for "fp8_584" uint8 `[tokens, 576]` with uint8 `key_scales`
+    `[tokens, 8]`.
     """
     options = {"kv_descale": kv_descale, "backend": backend}
-    return (yield from write_tokens(self, layer, slots, {"keys": keys}, timeout, **options))
+    tokens = {"keys": keys, "key_scales": key_scales}
+    return (yield from write_tokens(self, layer, slots, tokens, timeout, **options))
 
 
 def _attend(self: Source, *, timeout: float | None = None, **arguments: Any) -> Call[LatentResult]:
@@ -54,6 +61,7 @@ def attend(
     context_lens: TensorLike | None = None,
     cu_seqlens_q: TensorLike | None = None,
     keys: TensorLike | None = None,
+    key_scales: TensorLike | None = None,
     slots: TensorLike | None = None,
     indices: TensorLike | None = None,
     reuse_top_k: int | None = None,
@@ -113,7 +121,9 @@ def select_attend(
     context_lens: TensorLike | None = None,
     cu_seqlens_q: TensorLike | None = None,
     index_keys: TensorLike | None = None,
+    index_key_scales: TensorLike | None = None,
     keys: TensorLike | None = None,
+    key_scales: TensorLike | None = None,
     slots: TensorLike | None = None,
     sinks: TensorLike | None = None,
     q_descale: float | None = None,
@@ -131,7 +141,8 @@ def select_attend(
     The two caches share the block tables and the slots, and so must have one block size.
 
     Args:
-        index_q, weights, index_q_scales, index_keys: `select`'s q, weights, q_scales and keys.
+        index_q, weights, index_q_scales, index_keys, index_key_scales: as in `select`, where
+            their names lack "index_".
         index_layer: the index cache's layer, if it is not `layer`.
         split_kv, schedule: for the attention.
     """

@@ -467,14 +467,18 @@ class DeleteCacheResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class NewTokens(_message.Message):
-    __slots__ = ("keys", "values", "slots")
+    __slots__ = ("keys", "values", "slots", "key_scales", "value_scales")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    KEY_SCALES_FIELD_NUMBER: _ClassVar[int]
+    VALUE_SCALES_FIELD_NUMBER: _ClassVar[int]
     keys: Tensor
     values: Tensor
     slots: Tensor
-    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., values: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    key_scales: Tensor
+    value_scales: Tensor
+    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., values: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ..., key_scales: _Optional[_Union[Tensor, _Mapping]] = ..., value_scales: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class Timings(_message.Message):
     __slots__ = ("validate", "queue", "copy_in", "kernel", "copy_out")
@@ -801,14 +805,18 @@ class LatentAttendResponse(_message.Message):
     def __init__(self, output: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class IndexedTokens(_message.Message):
-    __slots__ = ("keys", "index_keys", "slots")
+    __slots__ = ("keys", "index_keys", "slots", "key_scales", "index_key_scales")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     INDEX_KEYS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    KEY_SCALES_FIELD_NUMBER: _ClassVar[int]
+    INDEX_KEY_SCALES_FIELD_NUMBER: _ClassVar[int]
     keys: Tensor
     index_keys: Tensor
     slots: Tensor
-    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., index_keys: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    key_scales: Tensor
+    index_key_scales: Tensor
+    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., index_keys: _Optional[_Union[Tensor, _Mapping]] = ..., slots: _Optional[_Union[Tensor, _Mapping]] = ..., key_scales: _Optional[_Union[Tensor, _Mapping]] = ..., index_key_scales: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class SelectAttendRequest(_message.Message):
     __slots__ = ("cache", "index", "q", "index_q", "weights", "index_q_scales", "batch", "execution", "append", "k", "softmax_scale", "sinks", "q_descale", "kv_descale", "return_lse", "return_indices", "fence", "attachment")

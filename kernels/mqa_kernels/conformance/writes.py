@@ -41,11 +41,24 @@ class WriteVariant(Variant, ABC):
         """The most that rounding to the format costs, as a share of a vector's largest element."""
 
 
-def write_check(variant: WriteVariant, device: Device) -> Check:
-    layout, rng, cpu = variant.layout, Rng(), torch.device("cpu")
+def blocks_and_slots(variant: Variant, rng: Rng) -> tuple[torch.Tensor, torch.Tensor]:
+    """Blocks full of NaN, and scattered slots in them, of which some are -1."""
+    layout = variant.layout
     blocks = variant.cache_kind.nan_blocks(layout, _TOKENS // layout.block_size + 2)
     slots = rng.permutation(len(blocks) * layout.block_size)[:_TOKENS]
     slots[_SKIPPED] = -1
+    return blocks, slots
+
+
+def expect_same_bytes(actual: Any, right: Any) -> None:
+    for name, part in parts_of(actual).items():
+        expected = getattr(right, name).view(torch.uint8)
+        expect_equal(f"bytes of the {name}", part.view(torch.uint8), expected)
+
+
+def write_check(variant: WriteVariant, device: Device) -> Check:
+    layout, rng, cpu = variant.layout, Rng(), torch.device("cpu")
+    blocks, slots = blocks_and_slots(variant, rng)
     unrounded = variant.tokens(_TOKENS, rng)
 
     def check(backend: Backend) -> Accuracy:
@@ -57,9 +70,7 @@ def write_check(variant: WriteVariant, device: Device) -> Check:
         written = variant.place(blocks, device)
         variant.write(written, slots, backend, *(part.to(device.torch_device) for part in tokens))
         actual = apart(written, cpu)
-        for name, part in parts_of(actual).items():
-            expected = getattr(right, name).view(torch.uint8)
-            expect_equal(f"bytes of the {name}", part.view(torch.uint8), expected)
+        expect_same_bytes(actual, right)
 
         # The torch back end was compared with itself, so the tokens must also read back.
         for stored, given in zip(variant.read(actual, slots[slots >= 0]), tokens, strict=True):

@@ -9,7 +9,7 @@ import torch
 import mqa_kernels
 from mqa_kernels import InvalidArgument, LatentCache, LatentLayout
 from mqa_kernels.checks import check_choice, check_float, check_int
-from mqa_kernels.conformance.latent.writes import LatentWriteVariant
+from mqa_kernels.conformance.latent.writes import LatentWriteVariant, QuantizedLatentWriteVariant
 from mqa_kernels.conformance.placement import Placement
 from mqa_kernels.formats.floats import dtype_named
 from mqa_kernels.latent.plan import MAX_HEADS
@@ -94,6 +94,7 @@ FAMILY = Family(
     spec=LatentSpec,
     operations=(),
     prepare_write=_prepare_write,
+    quantized_write=QuantizedLatentWriteVariant,
     shape_options=("sinks",),
     row_types=_row_types,
     usual_spec={},

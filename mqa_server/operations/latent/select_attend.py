@@ -19,6 +19,7 @@ INDEX_NAMES = {
     "weights": "weights",
     "q_scales": "index_q_scales",
     "keys": "index_keys",
+    "key_scales": "index_key_scales",
 }
 
 
@@ -42,7 +43,8 @@ class SelectAttend(KernelOperation):
         return []
 
     def prepare(self, call: Call, server: Resources) -> Job:
-        appends = "keys" in call.tensors or (call.appends and "index_keys" not in call.tensors)
+        has_own = call.tensors.keys() & {"keys", "key_scales"}
+        appends = bool(has_own) or (call.appends and "index_keys" not in call.tensors)
         checked = LatentCall(replace(call, appends=appends), server, self.return_lse)
         check_index(call, server, len(checked.rows), checked.layout.block_size)
         select = part_job(call, server, "index", Select(self.k), INDEX_NAMES)

@@ -1,9 +1,12 @@
 """Valid requests for every RPC, from which the fuzzer starts."""
 
 import numpy as np
+import torch
 
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import DTYPES, encode_tensor
+from mqa_kernels.quantized.parts import parts_for
+from mqa_server.transport.decode import decode_spec
 
 LAYERS, BLOCKS = 2, 4
 SPECS = {
@@ -20,6 +23,7 @@ SPECS = {
     "state": {"compressor": {"ratio": 4, "head_dim": 512, "speculative_tokens": 3}},
     "index state": {"compressor": {"ratio": 4, "head_dim": 128, "speculative_tokens": 3}},
 }
+DESCALES = {"descaled": {"kv_descale": [2, 0.5]}}
 ONLY_FOR_V4 = ("entries", "entry index", "state", "index state")
 # Each differs from the others, so that a mutation can change one wherever it appears.
 ROWS, HEADS, TOKENS = 6, 8, 5
@@ -64,8 +68,13 @@ def seed_requests(caches):
 def _management(cache):
     shapes = [] if cache.spec.HasField("compressor") else [pb.CallShape(heads=HEADS)]
     yield pb.CreateCacheRequest(name="new", spec=cache.spec, layers=1, num_blocks=2, warm=shapes)
+    yield pb.CreateCacheRequest(
+        name="new", spec=cache.spec, layers=2, num_blocks=1, exist_ok=True, idle_seconds=1e6,
+        descales=cache.descales,
+    )  # fmt: skip
     yield pb.WarmCacheRequest(handle=cache.handle, shapes=shapes)
     yield pb.GetCacheRequest(name=cache.handle.name)
+    yield pb.GetCacheRequest(name=cache.handle.name, epoch=cache.handle.epoch)
     yield pb.DeleteCacheRequest(handle=cache.handle)
 
 
@@ -75,7 +84,12 @@ def _transfers(cache):
     fence = pb.Fence(id=1 << 40, abandoned=[1 << 41])
     if not cache.spec.HasField("compressor"):
         yield pb.WriteRequest(cache=layer, tokens=_tokens(cache), fence=fence)
-    yield pb.ImportBlocksRequest(cache=layer, fence=fence, **tensors(block_ids=ids, blocks=blocks))
+    if quantised := _quantised_tokens(cache):
+        yield pb.WriteRequest(cache=layer, tokens=quantised)
+    moved = tensors(block_ids=ids, blocks=blocks)
+    descales = {field.name: values[1:] for field, values in cache.descales.ListFields()}
+    yield pb.ImportBlocksRequest(cache=layer, fence=fence, **moved)
+    yield pb.ImportBlocksRequest(cache=layer, spec=cache.spec, descales=descales, **moved)
     yield pb.ExportBlocksRequest(cache=layer, **tensors(block_ids=ids))
     yield pb.CopyBlocksRequest(
         handle=cache.handle, fence=fence, **tensors(source_ids=ids, target_ids=[1, 3])
@@ -94,11 +108,19 @@ def _tokens(cache):
     return tensors(keys=vectors, values=-vectors, slots=slots)
 
 
+def _quantised_tokens(cache):
+    parts = parts_for(decode_spec(cache.spec).block_layout).items()
+    ones = {name: torch.ones(TOKENS, *part.shape).to(part.dtype) for name, part in parts}
+    return ones and _tokens(cache) | tensors(**ones)
+
+
 def _paged_calls(cache, batches):
     resident = {"resident": {"handle": cache.handle, "layer": 1}}
     blocks = tensors(blocks=np.ones((BLOCKS, cache.block_bytes), np.uint8))
     for batch in batches:
         yield {"cache": resident, "batch": tensors(**batch), "append": _tokens(cache)}
+    if quantised := _quantised_tokens(cache):
+        yield {"cache": resident, "batch": tensors(**batches[0]), "append": quantised}
     yield {"cache": resident, "batch": tensors(**batches[0]), "execution": {"split_kv": 2}}
     yield {"cache": {"inline": {"spec": cache.spec, **blocks}}, "batch": tensors(**batches[0])}
 

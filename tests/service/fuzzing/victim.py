@@ -12,7 +12,7 @@ from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.codecs import TensorCodec, decode
 from tests.service.fuzzing.links import PATIENCE, raw_link
-from tests.service.fuzzing.seeds import BLOCKS, LAYERS, SPECS, seed_requests
+from tests.service.fuzzing.seeds import BLOCKS, DESCALES, LAYERS, SPECS, seed_requests
 
 REFUSALS = {
     "INVALID_ARGUMENT",
@@ -47,7 +47,9 @@ class Victim:
         self._channel = channel
         caches = []
         for name, spec in SPECS.items():
-            request = pb.CreateCacheRequest(name=name, spec=spec, layers=LAYERS, num_blocks=BLOCKS)
+            request = pb.CreateCacheRequest(
+                name=name, spec=spec, layers=LAYERS, num_blocks=BLOCKS, descales=DESCALES.get(name)
+            )
             reply = self._method("CreateCache")(request.SerializeToString())
             caches.append(pb.CreateCacheResponse.FromString(reply).cache)
         self.seeds = seed_requests(caches)

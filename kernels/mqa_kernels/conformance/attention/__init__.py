@@ -7,8 +7,13 @@ import torch
 from mqa_kernels import KVLayout
 from mqa_kernels.conformance.attention.checks import attention_check, attention_workload
 from mqa_kernels.conformance.attention.faults import known_faults
-from mqa_kernels.conformance.attention.variants import AttentionVariant, KVWriteVariant
+from mqa_kernels.conformance.attention.variants import (
+    AttentionVariant,
+    KVWriteVariant,
+    QuantizedKVWriteVariant,
+)
 from mqa_kernels.conformance.family import Family, Sweep
+from mqa_kernels.conformance.quantized import quantized_write_check
 from mqa_kernels.conformance.writes import write_check
 
 
@@ -26,7 +31,11 @@ def _sweep(fast_fp8: torch.dtype, slow_fp8: torch.dtype) -> Sweep:
 
 
 FAMILY = Family(
-    checks={AttentionVariant: attention_check, KVWriteVariant: write_check},
+    checks={
+        AttentionVariant: attention_check,
+        KVWriteVariant: write_check,
+        QuantizedKVWriteVariant: quantized_write_check,
+    },
     write_variant=KVWriteVariant,
     workload=attention_workload,
     sweep=_sweep,

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from mqa_kernels import AttentionKernel, Backend, KVCache, KVLayout, Scoring, write_kv
+from mqa_kernels.conformance.quantized import QuantizedWriteVariant
 from mqa_kernels.conformance.samples import CacheKind, Rng, Sample
 from mqa_kernels.conformance.variants import ReadVariant
 from mqa_kernels.conformance.writes import WriteVariant
@@ -83,3 +84,7 @@ class KVWriteVariant(WriteVariant):
 
     def _descales(self) -> tuple[float, float]:
         return (0.5, 2.0) if self.layout.fp8 else (1.0, 1.0)
+
+
+class QuantizedKVWriteVariant(QuantizedWriteVariant):
+    cache_kind = KV_CACHE

@@ -9,6 +9,7 @@ import torch
 import mqa_kernels as mqa
 from mqa_kernels import Backend, Device, IndexCache, IndexLayout, Rows
 from mqa_kernels.checks import FLOAT_DTYPES
+from mqa_kernels.conformance.quantized import QuantizedWriteVariant
 from mqa_kernels.conformance.samples import CacheKind, Rng, Sample
 from mqa_kernels.conformance.variants import ReadVariant
 from mqa_kernels.conformance.writes import WriteVariant
@@ -99,3 +100,7 @@ class IndexWriteVariant(WriteVariant):
 
     def rounding_error(self) -> float:
         return 0.5 ** (self.layout.element.mantissa_bits + 1)
+
+
+class QuantizedIndexWriteVariant(QuantizedWriteVariant):
+    cache_kind = INDEX_CACHE

@@ -20,7 +20,8 @@ from mqa_kernels.conformance.latent.transforms import (
     rotate_check,
 )
 from mqa_kernels.conformance.latent.variants import LatentVariant, SparseVariant
-from mqa_kernels.conformance.latent.writes import LatentWriteVariant
+from mqa_kernels.conformance.latent.writes import LatentWriteVariant, QuantizedLatentWriteVariant
+from mqa_kernels.conformance.quantized import quantized_write_check
 from mqa_kernels.conformance.variants import Variant
 from mqa_kernels.conformance.writes import write_check
 from mqa_kernels.formats.floats import FP8_BY_DTYPE
@@ -72,6 +73,7 @@ FAMILY = Family(
         LatentVariant: dense_check,
         SparseVariant: sparse_check,
         LatentWriteVariant: write_check,
+        QuantizedLatentWriteVariant: quantized_write_check,
         RotateVariant: rotate_check,
         CompressVariant: compress_check,
         IndexCompressVariant: compress_check,

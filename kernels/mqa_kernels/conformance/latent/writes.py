@@ -7,6 +7,7 @@ import torch
 
 from mqa_kernels import Backend, LatentCache, LatentLayout, write_latent
 from mqa_kernels.conformance.latent.variants import LATENT_CACHE
+from mqa_kernels.conformance.quantized import QuantizedWriteVariant
 from mqa_kernels.conformance.samples import Rng
 from mqa_kernels.conformance.writes import WriteVariant
 
@@ -31,3 +32,7 @@ class LatentWriteVariant(WriteVariant):
     @property
     def descale(self) -> float:
         return 0.5 if self.layout.takes_descale else 1.0
+
+
+class QuantizedLatentWriteVariant(QuantizedWriteVariant):
+    cache_kind = LATENT_CACHE

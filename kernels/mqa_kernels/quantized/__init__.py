@@ -1,0 +1,1 @@
+"""Writing tokens that are already quantised, byte for byte, to a cache of any family."""

@@ -1,0 +1,1 @@
+"""The scatter kernel in Triton."""

@@ -1,0 +1,58 @@
+"""The job that stores new tokens. Floats go to their family, and quantised ones in as they are."""
+
+from mqa_kernels import InvalidArgument
+from mqa_kernels.checks import check_float
+from mqa_kernels.conformance.placement import Placement
+from mqa_kernels.quantized.parts import parts_for
+from mqa_kernels.quantized.write import check_quantized, write_quantized
+from mqa_server.caches.spec import Spec
+from mqa_server.engine.job import Inputs, Job
+from mqa_server.engine.staging import Bytes
+from mqa_server.operations.call import Call, Resources
+from mqa_server.operations.family import Family
+
+_SCALES = ("key_scales", "value_scales")
+_TOKENS = ("keys", "values", *_SCALES)
+_DESCALES = ("k_descale", "v_descale", "kv_descale")
+
+
+def write_job(
+    family: Family, call: Call, spec: Spec, placement: Placement, tokens: int, server: Resources
+) -> Job:
+    """It lacks only its slots."""
+    keys, parts = call.meta("keys"), parts_for(spec.block_layout)
+    if not parts or keys.itemsize > 1:
+        if stray := call.tensors.keys() & _SCALES:
+            raise InvalidArgument(
+                f"{min(stray)} is set; it is for quantised keys and a cache that has such scales"
+            )
+        return family.prepare_write(call, spec, placement, tokens, server)
+
+    given = {name: call.meta(name) for name in _TOKENS if name in call.tensors}
+    check_quantized(spec.block_layout, given, tokens)
+    assert family.quantized_write is not None
+    variant = family.quantized_write(layout=spec.block_layout, placement=placement)
+    backend, self_checks = server.backends.choose(variant, call.execution.backend)
+
+    def run(inputs: Inputs) -> None:
+        cache, _, slots = inputs.own
+        write_quantized(
+            cache, {name: inputs.tensors[name] for name in parts}, slots, backend=backend
+        )
+
+    def check_descales(call: Call) -> dict[str, Bytes]:
+        """The write does not apply them, but it refuses those that no reader could."""
+        for name in call.scalars.keys() & _DESCALES:
+            check_float(name, descale := call.scalars[name])
+            if descale != 1 and name not in spec.descale_names:
+                raise InvalidArgument(f"{name} is {descale}; {spec} needs 1")
+        return {}
+
+    return Job(
+        description=f"{backend} on {variant}",
+        run=run,
+        tensors={name: call.tensors[name].type for name in parts},
+        layer_data=check_descales,
+        self_checks=self_checks,
+        part_backends=frozenset({backend}),
+    )
