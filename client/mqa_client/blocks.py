@@ -1,6 +1,6 @@
 """Exported blocks, labelled with the kind of cache that they came from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from mqa_client.errors import InvalidArgument
 from mqa_client.messages import dtype_name
 from mqa_client.results import CacheInfo, CacheSpec
-from mqa_client.wire.tensors import Array
+from mqa_client.wire.tensors import Array, TensorLike, as_array
 
 _KEEP_LABELS = {np.concatenate, np.stack, np.vstack, np.hstack, np.append, np.delete, np.copy}
 """These return plain arrays for a subclass, though they only move its bytes."""
@@ -99,16 +99,33 @@ def descales_of(info: CacheInfo, layer: int) -> dict[str, float]:
     return {name: values[layer] for name, values in info.descales.items()}
 
 
-def check_descales(field: str, found: Mapping[str, float], info: CacheInfo, layer: int) -> None:
-    """Refuses blocks that were stored under other scales than those of this layer."""
-    own = descales_of(info, layer)
-    for name, value in found.items():
-        if np.float32(value) != own.get(name, 1):
-            ours = np.float32(own[name]) if name in own else "none"
-            raise InvalidArgument(
-                f"{field} holds blocks with a {name} of {np.float32(value)!s}; layer {layer} of "
-                f"{info.name!r} was created with {ours!s}"
-            )
+def check_descales(field: str, found: Mapping[str, Sequence[float]], info: CacheInfo) -> None:
+    """Refuses blocks that were stored under other scales than the cache's, in any layer."""
+    for name, values in found.items():
+        own = info.descales.get(name)
+        for layer, value in enumerate(values):
+            if value != (own[layer] if own else 1):
+                ours = np.float32(own[layer]) if own else "none"
+                raise InvalidArgument(
+                    f"{field} has a {name} of {np.float32(value)!s} in layer {layer}; "
+                    f"{info.name!r} was created with {ours!s}"
+                )
+
+
+def checked_ids(field: str, block_ids: TensorLike, info: CacheInfo, *, distinct: bool) -> Array:
+    ids, last = as_array(field, block_ids), info.num_blocks - 1
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InvalidArgument(f"{field} is {ids.dtype} {list(ids.shape)}; it must be integers [n]")
+    outside = np.flatnonzero((ids < 0) | (ids > last))
+    if outside.size:
+        at = outside[0]
+        raise InvalidArgument(f"{field}[{at}] is {ids[at]}; it must be from 0 to {last}")
+    if distinct:
+        values, counts = np.unique(ids, return_counts=True)
+        if len(values) < len(ids):
+            repeated = values[counts.argmax()]
+            raise InvalidArgument(f"{field} holds {repeated} more than once; each must be distinct")
+    return ids
 
 
 def check_dtype(blocks: Array, stored: str) -> None:

@@ -20,6 +20,7 @@ from mqa_client.calls import server
 from mqa_client.errors import InvalidArgument
 from mqa_client.outputs import Tensors
 from mqa_client.results import CacheInfo
+from mqa_client.snapshots import SnapshotInfo
 from mqa_client.transport.asynchronous import AsyncTransport
 from mqa_client.transport.blocking import BlockingTransport
 from mqa_client.wire import service_pb2 as pb
@@ -73,6 +74,34 @@ class _BaseClient:
             access = Access(token, token_file, tls)
         self._transport = self._transport_class(address, timeout, lane, retries, access, tensors)
         self._connection: Connection = self._transport
+
+    def create_cache_like(
+        self,
+        like: CacheInfo | SnapshotInfo,
+        name: str | None = None,
+        *,
+        num_blocks: int | None = None,
+        exist_ok: bool = False,
+        idle_seconds: float | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Allocates an empty cache that can take the blocks of another, or of a snapshot.
+
+        It has the same spec, layers and descales, and by default the same name and `num_blocks`.
+        The result is that of the family's own `create_<kind>_cache`.
+        """
+        if not isinstance(like, CacheInfo | SnapshotInfo):
+            raise InvalidArgument(f"like is {like!r}; it must be a cache's or a snapshot's info")
+        return getattr(self, f"create_{like.spec.kind}_cache")(
+            like.name if name is None else name,
+            layers=like.layers,
+            num_blocks=like.num_blocks if num_blocks is None else num_blocks,
+            **vars(like.spec),
+            **like.descales,
+            exist_ok=exist_ok,
+            idle_seconds=idle_seconds,
+            timeout=timeout,
+        )
 
 
 class Client(families.Methods, _BaseClient):

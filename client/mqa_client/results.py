@@ -128,6 +128,7 @@ class CacheSpec:
 
     kind: ClassVar[str]
     """The family: "index", "kv", "latent" or "compressor"."""
+    _descale_names: ClassVar[tuple[str, ...]] = ()
     layout: str
     head_dim: int
     block_size: int
@@ -147,6 +148,7 @@ class IndexCacheSpec(CacheSpec):
 @dataclass(frozen=True, kw_only=True)
 class KVCacheSpec(CacheSpec):
     kind = "kv"
+    _descale_names = ("k_descale", "v_descale")
 
     dtype: str
     layout: KVLayout
@@ -159,6 +161,7 @@ class KVCacheSpec(CacheSpec):
 @dataclass(frozen=True, kw_only=True)
 class LatentCacheSpec(CacheSpec):
     kind = "latent"
+    _descale_names = ("kv_descale",)
     layout = "plain"
 
     format: LatentFormat

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from mqa_server.cli.bench import bench
+from mqa_server.cli.caches import caches
 from mqa_server.cli.demo import demo
 from mqa_server.cli.info import info
 from mqa_server.cli.selftest import selftest
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 for command in (serve, demo, info, selftest, tune, bench):
     app.command()(command)
+app.add_typer(caches, name="caches")
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,25 +2,21 @@
 
 import json
 from dataclasses import asdict
+from typing import Any
 
 import typer
 
-from mqa_client import Client, MqaError
-from mqa_server.cli import common
-from mqa_server.cli.common import AddressOption, exit_on
+from mqa_client import CacheInfo
+from mqa_server.cli.connection import Connect, connected
 
 
-def info(
-    command: typer.Context,
-    address: AddressOption = "localhost:50051",
-    token_file: common.TokenFile = None,
-    ca_file: common.CaFile = None,
-    cert_file: common.CertFile = None,
-    key_file: common.KeyFile = None,
-    server_name: common.ServerName = None,
-) -> None:
+@connected
+def info(connect: Connect) -> None:
     """Print a running server's device, limits, excluded back ends and caches, as JSON."""
-    access = common.access_of(command.params)
-    with exit_on(MqaError), Client(address, timeout=10, **access) as client:
-        caches = [{**asdict(cache), "kind": cache.spec.kind} for cache in client.list_caches()]
-        typer.echo(json.dumps({**asdict(client.info()), "caches": caches}, indent=2))
+    client = connect(timeout=10)
+    caches = [as_json(cache) for cache in client.list_caches()]
+    typer.echo(json.dumps({**asdict(client.info()), "caches": caches}, indent=2))
+
+
+def as_json(cache: CacheInfo) -> dict[str, Any]:
+    return {**asdict(cache), "kind": cache.spec.kind}

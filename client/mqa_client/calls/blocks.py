@@ -9,6 +9,7 @@ from mqa_client.blocks import (
     check_dtype,
     check_kind,
     check_label,
+    checked_ids,
     descales_of,
     in_layout,
     label_of,
@@ -18,6 +19,8 @@ from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Resident
 from mqa_client.messages import build, call_shapes, descales_message, parse
 from mqa_client.results import CacheSpec, CallShape, IndexLayout, Timings
+from mqa_client.snapshots import transfers
+from mqa_client.snapshots.running import awaitable_transfer, blocking_transfer
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.tensors import Array, TensorLike, as_array, flat_bytes
 
@@ -77,7 +80,8 @@ def import_blocks(
         layout: for an index cache, the layout that bare bytes are in, if it is not the cache's.
     """
     # Checked here too, because the server could refuse a later request only after the earlier ones.
-    ids, data, size = _block_ids(self, block_ids), as_array("blocks", blocks), self.info.block_bytes
+    ids = checked_ids("block_ids", block_ids, self.info, distinct=True)
+    data, size = as_array("blocks", blocks), self.info.block_bytes
     family, own = self._family, self.info.spec
     if not isinstance(spec, CacheSpec | None):
         raise InvalidArgument(f"spec is {spec!r}; it must be the spec of a cache or of an export")
@@ -95,10 +99,6 @@ def import_blocks(
     if not isinstance(descales, Mapping | None):
         raise InvalidArgument(f"descales is {descales!r}; it must be those of an export")
     scales = descales_message(descales or {})
-    distinct, counts = np.unique(ids, return_counts=True)
-    if len(distinct) < len(ids):
-        repeated = distinct[counts.argmax()]
-        raise InvalidArgument(f"block_ids holds {repeated} more than once; each must be distinct")
     if data.shape[:1] != ids.shape or data.nbytes != len(ids) * size:
         raise InvalidArgument(
             f"blocks is {data.dtype} {list(data.shape)}; "
@@ -136,7 +136,7 @@ def export_blocks(
         out: a contiguous array of that dtype and shape to fill, which saves the page faults of a
             new one. The result is a view of it, with the label.
     """
-    ids = _block_ids(self, block_ids)
+    ids = checked_ids("block_ids", block_ids, self.info, distinct=False)
     shape = len(ids), self.info.block_bytes
     blocks = np.empty(shape, np.uint8) if out is None else _checked_out(out, shape)
 
@@ -176,6 +176,9 @@ class Cache(Resident):
     import_blocks = blocking(import_blocks)
     export_blocks = blocking(export_blocks)
     copy_blocks = blocking(copy_blocks)
+    save = blocking_transfer(transfers.save)
+    load = blocking_transfer(transfers.load)
+    copy_to = blocking_transfer(transfers.copy_to)
     delete = blocking(delete)
 
 
@@ -185,20 +188,10 @@ class AsyncCache(Resident):
     import_blocks = awaitable(import_blocks)
     export_blocks = awaitable(export_blocks)
     copy_blocks = awaitable(copy_blocks)
+    save = awaitable_transfer(transfers.save)
+    load = awaitable_transfer(transfers.load)
+    copy_to = awaitable_transfer(transfers.copy_to)
     delete = awaitable(delete)
-
-
-def _block_ids(cache: Resident, block_ids: TensorLike) -> Array:
-    ids, last = as_array("block_ids", block_ids), cache.info.num_blocks - 1
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise InvalidArgument(
-            f"block_ids is {ids.dtype} {list(ids.shape)}; it must be integers [n]"
-        )
-    outside = np.flatnonzero((ids < 0) | (ids > last))
-    if outside.size:
-        at = outside[0]
-        raise InvalidArgument(f"block_ids[{at}] is {ids[at]}; it must be from 0 to {last}")
-    return ids
 
 
 def _checked_out(out: object, shape: tuple[int, int]) -> Array:
