@@ -4,6 +4,7 @@ import asyncio
 import errno
 import json
 import os
+import re
 import tracemalloc
 import zlib
 from dataclasses import replace
@@ -19,6 +20,7 @@ from mqa_client import AsyncClient, Client, InvalidArgument, StaleHandle
 from mqa_client.snapshots import snapshot_info, transfers
 from tests.service.families import SPECS, contents, create, filled
 from tests.service.v4 import Model, batch_of, spans
+from tests.support import ROOT
 
 FP8 = {"dtype": "fp8_e4m3fn"}
 with_fixtures = settings(suppress_health_check=list(HealthCheck), max_examples=12)
@@ -126,6 +128,18 @@ def test_the_file_is_as_the_manual_describes_it(saved, path):
     assert json.loads(header["description"])["descales"]["k_descale"] == [1, 2, 3]
     save_file(tensors, path, header)  # Another program may write one too.
     assert saved.load(path).metadata == notes
+
+
+def test_the_python_in_the_manual_runs(server, client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/snapshots.md").read_text(), re.DOTALL
+    )
+    exec(code.replace("localhost:50051", server.address), names := {})
+    names["client"].close()
+    written, copied = (contents(client.kv_cache(name)) for name in ("model", "copy"))
+    assert written.any()
+    np.testing.assert_array_equal(copied[:, 5:7], written[:, :2])
 
 
 def test_an_index_snapshot_loads_into_the_other_layout(client, path):
