@@ -80,6 +80,19 @@ def test_a_part_works_alone(tmp_path, index, dist, name, without):
     env.run("python", "-c", f"from {name} import *")
 
 
+def test_attach_works_with_the_clients_extra_and_names_it_when_missing(env, index, dist):
+    (wheel,) = dist.glob("mqa_client-*.whl")
+    program = "python", "-c", "from mqa_client.transformers import attach"
+    (folder := env.folder / "bare").mkdir()
+    bare = Environment(folder, index, without="^transformers")
+    bare.run("pip", "install", wheel)
+    assert "with its `transformers` extra" in bare.run(*program, succeeds=False)
+    assert "transformers>=" in bare.run("pip", "install", f"{wheel}[transformers]", succeeds=False)
+
+    env.run("pip", "install", f"{wheel}[transformers]")
+    env.run(*program)
+
+
 def test_the_servers_wheel_alone_takes_no_strangers_package(env, dist):
     refusal = env.run("pip", "install", *dist.glob("mqa_server-*.whl"), succeeds=False)
     assert re.search(f"No matching distribution found for mqa-\\w+=={re.escape(PART)}", refusal)

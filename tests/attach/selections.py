@@ -7,14 +7,11 @@ and keys to FP8 too. transformers has no hook for that, hence the torch function
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-
-from mqa_client import LatentStep
 
 TIE = 2e-3
 """Scores this close, as a share of the row's largest, may come in either order: an H100 adds FP8
@@ -34,28 +31,6 @@ def as_fp8(vectors: Tensor) -> Tensor:
     """Rounds as an index cache does, with a power of two as each vector's scale."""
     scales = (vectors.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
     return (vectors / scales).to(torch.float8_e4m3fn).float() * scales
-
-
-@dataclass(frozen=True)
-class Reporting:
-    """A step that asks for each selection, and leaves it in `trace`."""
-
-    step: LatentStep
-    trace: dict[Any, Tensor]
-
-    def attend(self, **call: Any) -> Any:
-        return self.step.attend(**call)
-
-    def select_attend(self, index: Any, **call: Any) -> Any:
-        result = self.step.select_attend(index, **call, return_indices=True)
-        self.trace["selected", call["layer"]] = result.indices
-        return result
-
-    def v4_attend(self, **call: Any) -> Any:
-        result = self.step.v4_attend(**call, return_indices=call["indexer"] is not None)
-        if result.indices is not None:
-            self.trace["selected", call["layer"]] = result.indices
-        return result
 
 
 class Pin(TorchFunctionMode):

@@ -1,23 +1,23 @@
 """Small random DeepSeek and GLM models decode through the server as they do in transformers."""
 
-import re
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from mqa_client import Client, LatentCache
-from tests.support import ROOT
+from mqa_client import LatentStep
+from mqa_client.transformers import attach
+from tests.attach.comparison import CHUNK, compare
+from tests.attach.models import LATENT_CONFIGS, SCORE_STD, left_padded, random_model
 
-transformers = pytest.importorskip("transformers")
-
-from examples.latent.__main__ import FORMATS, PROMPTS, STEPS, main  # noqa: E402
-from examples.latent.comparison import compare  # noqa: E402
-from examples.latent.random_models import CONFIGS, SCORE_STD, random_model  # noqa: E402
-
-V3, V32, GLM, V4 = CONFIGS
+V3, V32, GLM, V4 = LATENT_CONFIGS
 SPARSE = [V32, GLM, V4]
+PROMPTS, STEPS = (252, 124, 12), 8
+"""While they decode, the sequences pass the end of a block, V4's window and k."""
+CALLS = {name: getattr(LatentStep, name) for name in ("attend", "select_attend", "v4_attend")}
 
 
 def tolerance(significant_bits, roundings):
@@ -35,23 +35,8 @@ FP8 = tolerance(4, roundings=1)
 """0.12"""
 
 
-@pytest.fixture
-def client(server, client):
-    with Client(server.address, tensors="torch") as torch_client:
-        yield torch_client
-    assert client.list_caches() == []
-
-
-def skip_without(name):
-    if name not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"transformers {transformers.__version__} has no {name}")
-
-
-def run(client, name, lengths, steps, *, fp8=False, **changes):
-    skip_without(name)
-    model = random_model(name, **changes)
-    prompts = [torch.randint(model.config.vocab_size, (length,)) for length in lengths]
-    return compare(client, model, prompts, steps, FORMATS[name][fp8])
+def run(client, name, lengths, steps, *, format=None, **changes):
+    return compare(client, random_model(name, **changes), left_padded(*lengths), steps, format)
 
 
 def assert_matches(found, limit):
@@ -61,33 +46,20 @@ def assert_matches(found, limit):
     assert found.selections["tie"] <= 0.05 * found.selections["same"]
 
 
-@dataclass
-class SpiedStep:
+def spy(monkeypatch, fault=None):
     """Records each call, and lets `fault` make those of decode steps."""
+    calls = []
 
-    step: object
-    calls: list
-    fault: object
-
-    def __getattr__(self, method):
-        def call(*index, **arguments):
-            self.calls.append((method, arguments))
-            if self.fault and len(arguments["q"]) == 1:
-                return self.fault(self.step, method, *index, **arguments)
-            return getattr(self.step, method)(*index, **arguments)
+    def spied(method):
+        def call(step, *index, **arguments):
+            calls.append((method, arguments))
+            make = partial(fault, method) if fault and len(arguments["q"]) == 1 else CALLS[method]
+            return make(step, *index, **arguments)
 
         return call
 
-
-def spy(monkeypatch, fault=None):
-    calls, open_step = [], LatentCache.step
-
-    @contextmanager
-    def spied_step(cache, **batch):
-        with open_step(cache, **batch) as step:
-            yield SpiedStep(step, calls, fault)
-
-    monkeypatch.setattr(LatentCache, "step", spied_step)
+    for method in CALLS:
+        monkeypatch.setattr(LatentStep, method, spied(method))
     return calls
 
 
@@ -99,15 +71,14 @@ def spy(monkeypatch, fault=None):
         (GLM, ["select_attend", "attend", "select_attend"], 2),
         (V4, ["v4_attend"] * 3, 1),
     ],
-    ids=list(CONFIGS),
+    ids=list(LATENT_CONFIGS),
 )
 def test_one_call_a_layer_matches_transformers(client, monkeypatch, name, methods, indexers):
     calls = spy(monkeypatch)
     found = run(client, name, PROMPTS, STEPS)
     assert_matches(found, BFLOAT16)
 
-    # Three chunks of the longest prompt give its first token.
-    rows = [96 + 96 + 12, 96 + 28 + 1, 60 + 1 + 1, 3, 3, 3, 3, 3, 2, 1]
+    rows = [CHUNK] * 4 + [sum(PROMPTS) - 4 * CHUNK] + [len(PROMPTS)] * (STEPS - 1)
     assert [(method, call["layer"], len(call["keys"])) for method, call in calls] == [
         (method, layer, count) for count in rows for layer, method in enumerate(methods)
     ]
@@ -115,9 +86,9 @@ def test_one_call_a_layer_matches_transformers(client, monkeypatch, name, method
     assert found.selections.total() == indexers * sum(rows)
 
 
-@pytest.mark.parametrize("name", [V32, V4])
-def test_an_fp8_format_costs_no_more_than_its_rounding(client, name):
-    found = run(client, name, (126, 15), 4, fp8=True)
+@pytest.mark.parametrize(("name", "format"), [(V32, "fp8_656"), (V4, "fp8_584")])
+def test_an_fp8_format_costs_no_more_than_its_rounding(client, name, format):
+    found = run(client, name, (126, 15), 4, format=format)
     assert_matches(found, FP8)
     assert found.attention.min() > BFLOAT16 / 2
 
@@ -135,26 +106,26 @@ def test_other_configs_match(client, name, changes):
     assert_matches(run(client, name, (30, 5), 4, **changes), BFLOAT16)
 
 
-def wrong_scale(step, method, *index, **call):
+def wrong_scale(method, step, *index, **call):
     """6% too small, as `576 ** -0.5` is for V4. For V3 that default is much further off."""
     scale = call["softmax_scale"] * (512 / 576) ** 0.5
-    return getattr(step, method)(*index, **call | {"softmax_scale": scale})
+    return CALLS[method](step, *index, **call | {"softmax_scale": scale})
 
 
-def one_key_too_few(step, method, *index, **call):
+def one_key_too_few(method, step, *index, **call):
     for name in call.keys() & {"k", "reuse_top_k"}:
         call[name] -= 1
     if indexer := call.get("indexer"):
         call["indexer"] = replace(indexer, k=indexer.k - 1)
-    result = getattr(step, method)(*index, **call)
+    result = CALLS[method](step, *index, **call)
     if not call.get("return_indices"):
         return result
-    return replace(result, indices=torch.nn.functional.pad(result.indices, (0, 1), value=-1))
+    return replace(result, indices=np.pad(result.indices, [(0, 0), (0, 1)], constant_values=-1))
 
 
-def positions_one_too_low(step, method, *index, **call):
+def positions_one_too_low(method, step, *index, **call):
     """Reports the right selection, but attends beside it. A decode call is safe to repeat."""
-    result = getattr(step, method)(*index, **call)
+    result = CALLS[method](step, *index, **call)
     if not call.get("return_indices"):
         return result
     selecting = {
@@ -167,13 +138,13 @@ def positions_one_too_low(step, method, *index, **call):
         "return_indices",
     }
     call = {name: call[name] for name in call.keys() - selecting}
-    attend = step.v4_attend if method == "v4_attend" else step.attend
-    return replace(result, output=attend(**call, indices=result.indices - 1).output)
+    attend = CALLS["v4_attend" if method == "v4_attend" else "attend"]
+    return replace(result, output=attend(step, **call, indices=result.indices - 1).output)
 
 
 @pytest.mark.parametrize(
     ("name", "fault"),
-    [(name, wrong_scale) for name in CONFIGS]
+    [(name, wrong_scale) for name in LATENT_CONFIGS]
     + [(name, fault) for name in SPARSE for fault in (one_key_too_few, positions_one_too_low)],
 )
 def test_a_fault_in_decode_alone_fails_the_comparison(client, monkeypatch, name, fault):
@@ -186,22 +157,34 @@ def test_a_fault_in_decode_alone_fails_the_comparison(client, monkeypatch, name,
     assert (found.selections["wrong"] > 0) == (fault is one_key_too_few)
 
 
-def test_what_the_server_cannot_honour_raises(client):
-    rope = CONFIGS[V4]["rope_parameters"] | {"attention_factor": 1.25}
-    with pytest.raises(NotImplementedError, match=r"attention_factor is 1\.25; it must be 1"):
-        run(client, V4, [4], 1, rope_parameters=rope)
+def test_an_up_projection_with_a_lora_adapter_is_absorbed_whole(client):
+    class Adapted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + x @ self.down @ self.up
+
+    model = random_model(V3)
+    for layer in model.model.layers:
+        projection = layer.self_attn.kv_b_proj
+        projection.weight *= 0.5**0.5
+        projection.__class__ = Adapted
+        projection.down = torch.randn(projection.in_features, 8) / projection.in_features**0.5
+        projection.up = torch.randn(8, projection.out_features) / 4
+    assert_matches(compare(client, model, left_padded(20), 2, None), BFLOAT16)
 
 
-def test_the_program_prints_its_comparison(server, capsys):
-    main(["--address", server.address, "--models", V3])
-    name, format, attention, logits, *_ = capsys.readouterr().out.splitlines()[-1].split()
-    assert (name, format) == (V3, "bfloat16")
-    assert 0 < float(attention) < BFLOAT16
-    assert 0 < float(logits) < BFLOAT16
-
-
-def test_the_python_in_the_docs_runs(server):
-    skip_without(V32)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/examples.md").read_text(), re.DOTALL)
-    exec(code.replace("localhost:50051", server.address), names := {})
-    assert [len(tokens) for tokens in names["tokens"]] == [8, 8]
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        (V3, {"kv_lora_rank": 256}, "kv_lora_rank is 256; it must be 512"),
+        (V4, {"index_head_dim": 64}, "index_head_dim is 64; it must be 128"),
+        (
+            V4,
+            {"rope_parameters": LATENT_CONFIGS[V4]["rope_parameters"] | {"attention_factor": 1.25}},
+            r"attention_factor is 1\.25; it must be 1",
+        ),
+    ],
+    ids=["latent size", "index size", "RoPE's amplitude"],
+)
+def test_what_the_server_cannot_honour_raises(client, name, changes, message):
+    with pytest.raises(NotImplementedError, match=message):
+        attach(random_model(name, **changes), client)

@@ -9,14 +9,18 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
-from examples.latent.decoding import generate, served
-from examples.latent.selections import Judge, Pin, Reporting, indexers
-from mqa_client import Client
+from mqa_client import Client, LatentStep
+from mqa_client.transformers import attach
+from tests.attach.selections import Judge, Pin, indexers
+
+CHUNK = 96
 
 Trace = dict[Any, Tensor]
 """A sequence's rows: "tokens", "logits", and ("input" | "output" | "selected", layer)."""
+Rows = dict[Any, list[Tensor]]
+"""The same, in the parts that each step added."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Comparison:
 
 @torch.no_grad()
 def compare(
-    client: Client, model: PreTrainedModel, prompts: list[Tensor], steps: int, format: str
+    client: Client, model: PreTrainedModel, prompts: dict[str, Tensor], steps: int, format: str
 ) -> Comparison:
     attention, logits, selections = [], [], Counter()
     layers = range(len(model.model.layers))
@@ -55,53 +59,70 @@ def _errors(served: Tensor, local: Tensor) -> Tensor:
 
 
 def _served_traces(
-    client: Client, model: PreTrainedModel, prompts: list[Tensor], steps: int, format: str
+    client: Client, model: PreTrainedModel, prompts: dict[str, Tensor], steps: int, format: str
 ) -> list[Trace]:
-    parts: list[dict[Any, list[Tensor]]] = [defaultdict(list) for _ in prompts]
-    rows: Trace = {}
-
-    def report(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return args, kwargs | {"step": Reporting(kwargs["step"], rows)}
-
-    def traced(new: dict[int, Tensor]) -> dict[int, Tensor]:
-        logits = forward(new)
-        rows.update(tokens=torch.cat([*new.values()]), logits=torch.cat([*logits.values()]))
-        for name, values in rows.items():
-            for sequence, own in zip(new, values.split([*map(len, new.values())]), strict=True):
-                parts[sequence][name].append(own)
-        return logits
-
-    lengths = [len(prompt) + steps for prompt in prompts]
+    """Decodes greedily. A pass's rows are its real tokens, sequence after sequence."""
+    rows: Rows = defaultdict(list)
+    tokens, mask = prompts["input_ids"], prompts["attention_mask"].bool()
+    cache, owners = DynamicCache(), []
     with (
         _recording(model, rows),
-        model.register_forward_pre_hook(report, with_kwargs=True),
-        served(client, model, lengths, format) as forward,
+        _reporting(rows),
+        attach(model, client, format=format, max_tokens=2048, max_sequences=4, chunk_tokens=CHUNK),
     ):
-        generate(traced, prompts, steps)
-    return [{name: torch.cat(values) for name, values in own.items()} for own in parts]
+        for _ in range(steps):
+            logits = model(tokens, attention_mask=mask, past_key_values=cache).logits
+            is_real = mask[:, -tokens.shape[1] :]
+            owners.append(is_real.nonzero()[:, 0])
+            rows["tokens"].append(tokens[is_real])
+            rows["logits"].append(logits[is_real])
+            tokens, mask = logits[:, -1:].argmax(-1), nn.functional.pad(mask, (0, 1), value=True)
+    trace, owner = _joined(rows), torch.cat(owners)
+    return [{name: x[owner == at] for name, x in trace.items()} for at in range(len(mask))]
+
+
+def _joined(rows: Rows) -> Trace:
+    return {name: torch.cat(parts) for name, parts in rows.items()}
+
+
+def _reporting(rows: Rows) -> Any:
+    """Asks the server for each selection."""
+
+    def reported(method: Any) -> Any:
+        def call(step: LatentStep, *index: Any, **arguments: Any) -> Any:
+            selects = bool(index or arguments["indexer"])
+            result = method(step, *index, **arguments, return_indices=selects)
+            if selects:
+                rows["selected", arguments["layer"]].append(torch.as_tensor(result.indices))
+            return result
+
+        return call
+
+    methods = {name: reported(getattr(LatentStep, name)) for name in ("select_attend", "v4_attend")}
+    return patch.multiple(LatentStep, **methods)
 
 
 def _local_trace(
     model: PreTrainedModel, tokens: Tensor, modes: dict[int, Pin], inputs: Trace | None = None
 ) -> Trace:
     """One pass over a whole sequence, with no cache. Each indexer runs under its mode."""
-    trace: Trace = {}
-    with _recording(model, trace, inputs) as hooks:
+    rows: Rows = defaultdict(list)
+    with _recording(model, rows, inputs) as hooks:
         for at, indexer in indexers(model).items():
             hooks.enter_context(patch.object(indexer, "forward", modes[at].around(indexer.forward)))
-        trace["logits"] = model(tokens[None], use_cache=False).logits[0]
-    return trace
+        rows["logits"].append(model(tokens[None], use_cache=False).logits[0])
+    return _joined(rows)
 
 
-def _recording(model: PreTrainedModel, trace: Trace, inputs: Trace | None = None) -> ExitStack:
-    """Hooks the modules on either side of each attention, which its adapter leaves in use."""
+def _recording(model: PreTrainedModel, rows: Rows, inputs: Trace | None = None) -> ExitStack:
+    """Hooks the modules on either side of each attention, which `attach` leaves in use."""
 
     def on_input(at: int, _module: nn.Module, _args: Any, normed: Tensor) -> Tensor:
-        trace["input", at] = (inputs or {}).get(("input", at), normed.flatten(0, 1))
-        return trace["input", at].view_as(normed)
+        rows["input", at].append(given := (inputs or {}).get(("input", at), normed.flatten(0, 1)))
+        return given.view_as(normed)
 
     def on_output(at: int, _module: nn.Module, args: tuple[Tensor]) -> None:
-        trace["output", at] = args[0].flatten(0, 1).flatten(1)
+        rows["output", at].append(args[0].flatten(0, 1).flatten(1))
 
     hooks = ExitStack()
     for at, layer in enumerate(model.model.layers):

@@ -1,1 +1,0 @@
-"""DeepSeek and GLM models from transformers, with their attention and caches on the server."""
