@@ -1,0 +1,1 @@
+"""Continuous batching over several servers, which goes on when one of them is lost."""
