@@ -121,14 +121,15 @@ def test_a_call_may_narrow_its_window_but_not_widen_it(client):
         assert_saw(step.attend(**layer_of([9]), window=2), [[8, 9]])
 
 
-def test_an_open_step_has_the_blocks_into_which_a_sequence_is_imported(client):
+@pytest.mark.parametrize("window", [None, 12])
+def test_a_sequence_moves_through_a_snapshot(client, tmp_path, window):
     source, target = kv_cache(client), kv_cache(client)
-    here, there = Sequences(source), Sequences(target)
+    here, there = (Sequences(x, windows=window and {x: window}) for x in (source, target))
     started(there, [0])
-    blocks = source.export_blocks(layer=0, block_ids=here.block_ids(started(here, range(20))))
-    with there.step({(moved := there.new()): 20}):
-        target.import_blocks(layer=0, block_ids=there.block_ids(moved), blocks=blocks)
-    assert_holds(there, moved, range(20))
+    source.save(tmp_path / "a", block_ids=(saved := here.block_ids(started(here, range(40)))))
+    with there.step({(moved := there.new()): 40}):
+        target.load(tmp_path / "a", block_ids=there.block_ids(moved)[-len(saved) :])
+    assert_holds(there, moved, range(40), window)
 
 
 def test_threads_share_one_pool(client):

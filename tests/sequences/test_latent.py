@@ -117,12 +117,17 @@ def test_v4_drops_its_draft_tokens_but_no_more(v4):
     v4.step(1, 0)
 
 
-def test_v4_counts_failed_drafts_against_how_far_it_can_go_back(v4):
+@pytest.mark.parametrize(("count", "least"), [(1, 15), (DRAFTS + 1, 16), (DRAFTS + 2, 14)])
+def test_a_failed_v4_step_limits_truncation_unless_it_worked_on_a_copy(v4, count, least):
     v4.step(16, 0, is_judged=False)
     with pytest.raises(Boom):
-        v4.step(DRAFTS + 1, 0, fails=True, is_judged=False)
-    with pytest.raises(InvalidArgument, match="from 16 to 16"):
-        v4.sequences.truncate(v4.ids[0], 15)
+        v4.step(count, 0, fails=True, is_judged=False)
+    v4.fork()
+    for sequence in v4.ids:
+        with pytest.raises(InvalidArgument, match=f"from {least} to 16"):
+            v4.sequences.truncate(sequence, least - 1)
+        v4.sequences.truncate(sequence, least)
+    v4.step(1, 1)
 
 
 def test_v4_needs_a_spare_state_for_each_long_step(v4):

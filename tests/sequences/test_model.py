@@ -20,7 +20,7 @@ from tests.sequences.support import BLOCK, Boom, assert_saw, kv_cache, layer_of,
 
 BLOCKS = 9
 PROMPTS = [[1] * 16 + [2] * 16 + [3] * 5, [1] * 16 + [4] * 17, [2] * 16 + [2] * 16]
-COUNTS = st.sampled_from([1, 1, 1, 0, 2, 5, 15, 16, 17, 37])
+COUNTS = st.sampled_from([1, 1, 1, 0, 2, 5, 15, 16, 17, 37, BLOCKS * BLOCK + 1])
 PICK = st.integers(0, 5)
 with_sequences = precondition(lambda self: self.tokens)
 

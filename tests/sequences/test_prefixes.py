@@ -82,6 +82,20 @@ def test_a_block_that_is_overwritten_is_no_longer_found(sequences):
     assert_holds(sequences, sequences.new(PROMPT), PROMPT[:16])
 
 
+@pytest.mark.parametrize("way", ["truncate", "fork", "free"])
+def test_other_tokens_are_not_published_as_the_rest_of_a_prompt(sequences, way):
+    append(sequences, {(a := sequences.new(PROMPT)): PROMPT[:20]})
+    if way == "truncate":
+        sequences.truncate(a, 20)
+    elif way == "fork":
+        a = sequences.fork(a)
+    else:
+        sequences.free(a)
+        a = sequences.new()  # It takes the same row of the tables.
+    append(sequences, {a: [60] * 50})
+    assert reused(sequences, PROMPT) == 16
+
+
 def test_a_second_turn_reuses_the_generated_tokens(sequences):
     append(sequences, {(a := prefill(sequences, PROMPT[:20])): PROMPT[20:40]})
     assert reused(sequences, PROMPT) == 16

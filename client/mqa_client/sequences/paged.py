@@ -34,7 +34,7 @@ class PagedTables(Tables):
         needs_block = holders != 1
         if len(shared := (holders > 1).nonzero()[0]):
             starts = dict(zip(batch.rows.tolist(), batch.starts.tolist(), strict=True))
-            needs_block[self._heirs(shared, blocks, rows, starts)] = False
+            needs_block[self._keepers(shared, blocks, rows, starts)] = False
         new = needs_block.nonzero()[0]
         self.require(len(new))
         return Growth(rows[new], columns[new], blocks[new], blocks[~needs_block])
@@ -45,22 +45,23 @@ class PagedTables(Tables):
             return batch.rows, firsts
         spans = (self.columns_for(batch.stops) - firsts) * (batch.counts > 0)
         if (total := int(spans.sum())) > self.pool.size:
-            # Refused before any array of that size is made. Only first blocks can be held already.
-            self.require(total - self._writable_first_blocks(batch))
+            # This can never fit, so refuse it before making arrays of that size.
+            self.require(total - self._blocks_written_in_place(batch))
         return batch.rows.repeat(spans), ranges(firsts, spans)
 
-    def _writable_first_blocks(self, batch: Batch) -> int:
+    def _blocks_written_in_place(self, batch: Batch) -> int:
         in_mid_block = (batch.starts % self.block_tokens > 0) & (batch.counts > 0)
         entries = batch.rows[in_mid_block], batch.starts[in_mid_block] // self.block_tokens
         blocks, writers = np.unique(self.blocks[entries], return_counts=True)
         return int(np.count_nonzero(self.pool.holders[blocks] == writers))
 
-    def _heirs(
+    def _keepers(
         self, shared: Array, blocks: Array, rows: Array, starts: dict[int, int]
     ) -> list[int]:
         """If all the holders of a block write to it, one of them can keep it and spare a copy.
 
         That is the longest, whose new tokens overwrite none that the others need after a rollback.
+        `shared` and the result are indices into `blocks` and `rows`.
         """
         writers: dict[int, list[int]] = {}
         for entry, block in zip(shared.tolist(), blocks[shared].tolist(), strict=True):
