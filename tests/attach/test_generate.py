@@ -82,6 +82,12 @@ def test_assisted_decoding_with_both_models_attached(client, model_type):
     assert 20 / 5 < len(passes) < 20, "some drafts must be rejected, and some accepted"
 
 
+def test_drafts_from_the_prompt(client):
+    model, prompt = random_model("llama"), torch.arange(1, 256).repeat(2)[None]
+    options = {"max_new_tokens": 8, "prompt_lookup_num_tokens": 3}
+    assert_same_tokens(client, model, lambda: model.generate(prompt, **options))
+
+
 def two_turns(model, first, reply, cache=None, **options):
     """The second turn follows the first one's text, and reuses `cache` if there is one."""
     options = options | {"max_new_tokens": 6, "past_key_values": cache}
@@ -101,6 +107,16 @@ def test_a_second_turn_computes_only_its_new_tokens(client, model_type, replies)
         served = two_turns(model, first, reply, DynamicCache(config=model.config))
     assert served.tolist() == local.tolist()
     assert rows == [55 + 8, *[2] * 5, 2 + sum(replies), *[2] * 5]
+
+
+def test_padding_between_turns_takes_no_place_in_a_window(client):
+    model, first, reply = random_model("gpt_oss"), left_padded(9, 9), left_padded(7, 2)
+    alone = two_turns(
+        model, {k: x[1:] for k, x in first.items()}, {k: x[1:, -2:] for k, x in reply.items()}
+    )
+    with attach(model, client, format="float16"):
+        served = two_turns(model, first, reply, DynamicCache())
+    assert served[1, -6:].tolist() == alone[0, -6:].tolist()
 
 
 def test_a_second_turn_can_mask_the_filler_after_an_end_token(client):
@@ -131,6 +147,18 @@ def test_copies_of_a_prompts_cache_share_its_blocks(client):
         return torch.cat(answers)
 
     assert_same_tokens(client, model, run, max_tokens=(4 + len(texts)) * 64)
+
+
+def test_one_prefill_repeated_for_a_batch(client):
+    model, prefix = random_model("llama"), left_padded(20)["input_ids"]
+    texts = torch.cat([prefix.expand(3, -1), left_padded(2, 2, 2)["input_ids"]], dim=1)
+
+    def run():
+        model(prefix, past_key_values=(cache := DynamicCache()))
+        cache.batch_repeat_interleave(3)
+        return model.generate(texts, past_key_values=cache, max_new_tokens=6)
+
+    assert_same_tokens(client, model, run)
 
 
 def test_threads_take_turns(client):

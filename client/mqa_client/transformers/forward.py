@@ -5,7 +5,6 @@ length one. Padding is then never computed, no mask is built, and a long prompt 
 """
 
 from collections import Counter
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,8 @@ from mqa_client.transformers.checks import check_pass, check_positions
 from mqa_client.transformers.pool import Pool
 from mqa_client.wire.tensors import Array
 
-_CACHE_FIELD = fields(BaseModelOutputWithPast)[1].name
-"""`past_key_values`, which later versions of transformers call `cache`."""
+_CACHE_FIELD = "cache" if hasattr(BaseModelOutputWithPast, "cache") else "past_key_values"
+"""Newer versions of transformers have renamed it."""
 
 
 class ServedForward:
