@@ -1,5 +1,6 @@
 """`exist_ok`, the idle time, and each cache's metrics. The tests move the caches' clock."""
 
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,8 @@ def server(graph_server):
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0)
+    """It starts ahead of the real one, so that nothing expires when that comes back."""
+    clock = SimpleNamespace(now=math.ceil(time.monotonic()) + 3600)
     for module in (registry, usage, expiry):
         monkeypatch.setattr(module, "monotonic", lambda: clock.now)
     monkeypatch.setattr(expiry, "_PERIOD_SECONDS", 0.01)
