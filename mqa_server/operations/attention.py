@@ -13,7 +13,11 @@ from mqa_kernels.attention.attend import check_attention_queries
 from mqa_kernels.attention.plan import MAX_GROUP, suits_paged_decode
 from mqa_kernels.attention.write import check_descales, check_kv
 from mqa_kernels.checks import check_choice, check_int
-from mqa_kernels.conformance.attention.variants import AttentionVariant, KVWriteVariant
+from mqa_kernels.conformance.attention.variants import (
+    AttentionVariant,
+    KVWriteVariant,
+    QuantizedKVWriteVariant,
+)
 from mqa_kernels.conformance.placement import Placement
 from mqa_kernels.formats.floats import dtype_named
 from mqa_kernels.formats.kv_layout import KVOrder, default_block_size
@@ -61,6 +65,10 @@ class KVSpec(Spec):
     @property
     def token_shapes(self) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(("keys", "values"), (self.kv_heads, self.head_dim))
+
+    @property
+    def descale_names(self) -> tuple[str, ...]:
+        return ("k_descale", "v_descale") if self.block_layout.fp8 else ()
 
     def wrap(self, blocks: torch.Tensor) -> KVCache:
         return KVCache.from_blocks(self.block_layout, blocks)
@@ -194,6 +202,7 @@ FAMILY = Family(
     spec=KVSpec,
     operations=(Attend,),
     prepare_write=_prepare_write,
+    quantized_write=QuantizedKVWriteVariant,
     shape_options=("sinks", "softcap", "alibi"),
     row_types=_row_types,
     usual_spec={"kv_heads": 8, "head_dim": 64},
