@@ -16,12 +16,15 @@ from tests.support import ROOT
         "docs/latent-service.md",
         "docs/latent.md",
         "docs/latent-writes.md",
+        "docs/sequences.md",
         "docs/warmup.md",
         "docs/transport.md",
     ],
 )
 def test_the_python_on_a_page_runs(page, serve):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    # tests/attach runs those that download a model.
+    blocks = [block for block in blocks if "transformers" not in block]
     assert blocks
     with serve() as server:
         exec("\n".join(blocks).replace("localhost:50051", server.address), {})

@@ -230,3 +230,12 @@ def test_the_python_in_the_docs_runs(server):
     assert "Rome" in names["chat"][3]["content"]
     with Client(server.address) as client:
         assert client.list_caches() == []
+
+
+@pytest.mark.xdist_group("SmolLM2")
+@pytest.mark.usefixtures("smol_lm")
+def test_the_five_lines_in_the_readme_run(server, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    [block] = [block for block in blocks if "transformers" in block]
+    exec(block.replace("localhost:50051", server.address), {})
+    assert "Paris" in capsys.readouterr().out

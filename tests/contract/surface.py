@@ -26,10 +26,13 @@ PACKAGES = [
     "mqa_kernels.deep_gemm",
     "mqa_kernels.flash_mla",
     "mqa_client",
+    "mqa_client.snapshots",
+    "mqa_client.transformers",
     "mqa_server",
 ]
 # Plans are opaque: callers get them from functions, and read only these.
 PLAN_FIELDS = {"backend", "schedule", "split_kv"}
+MADE_BY_THE_CLIENT = ("Cache", "Pending", "SequenceStep", "Attachment")
 PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__len__", "__getitem__"}
 
 
@@ -77,7 +80,7 @@ def describe(name, value):
         lines = [f"{name} is a {base.__name__}" for base in value.__bases__]
     elif name.endswith("Plan"):
         lines, members = [], members & PLAN_FIELDS
-    elif name.endswith(("Cache", "Pending")) and "client" in name:  # Only a client makes these.
+    elif name.endswith(MADE_BY_THE_CLIENT) and "client" in name:
         lines = [name]
     else:
         lines = signature(name, value)
@@ -109,11 +112,11 @@ def wire_names():
         yield from (f"enum {value.name} = {value.number}" for value in enum.values)
 
 
-def command_line():
-    for name, command in typer.main.get_command(app).commands.items():
-        yield from (
-            f"mqa-server {name} {option.opts[0]} {option.envvar}" for option in command.params
-        )
+def command_line(group, path="mqa-server"):
+    for name, command in group.commands.items():
+        yield from (f"{path} {name} {option.opts[0]} {option.envvar}" for option in command.params)
+        if hasattr(command, "commands"):
+            yield from command_line(command, f"{path} {name}")
 
 
 def metric_names():
@@ -125,7 +128,12 @@ def metric_names():
 
 
 def surface():
-    return [*python_names(), *wire_names(), *command_line(), *metric_names()]
+    return [
+        *python_names(),
+        *wire_names(),
+        *command_line(typer.main.get_command(app)),
+        *metric_names(),
+    ]
 
 
 if __name__ == "__main__":

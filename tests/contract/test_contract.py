@@ -19,7 +19,12 @@ MAY_IMPORT = {
     "mqa_server.cli": ["mqa_server", "mqa_kernels", "mqa_client"],
     "mqa_server": ["mqa_server", "mqa_kernels", "mqa_client.wire"],
 }
-MUST_NOT_IMPORT = {"mqa_client": ["torch", "triton"], "mqa_kernels": ["grpc", "google"]}
+MUST_NOT_IMPORT = {
+    "mqa_client.transformers": ["triton"],
+    "mqa_client": ["torch", "triton", "mqa_client.transformers"],
+    "mqa_kernels": ["grpc", "google"],
+    "mqa_server": [],
+}
 
 
 def within(module, package):
@@ -134,5 +139,5 @@ def test_imports_go_one_way():
         if imported.startswith("mqa_"):
             allowed = next(v for package, v in MAY_IMPORT.items() if within(importer, package))
             assert any(within(imported, package) for package in allowed), (importer, imported)
-        forbidden = MUST_NOT_IMPORT.get(importer.split(".")[0], [])
+        forbidden = next(v for package, v in MUST_NOT_IMPORT.items() if within(importer, package))
         assert not any(within(imported, package) for package in forbidden), (importer, imported)

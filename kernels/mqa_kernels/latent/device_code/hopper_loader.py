@@ -96,7 +96,8 @@ def _convert_tiles(
         ring.bias.index(stage).store(bias_of(found[0]))
         # Looked up here, the keys are found while the upper half is converted.
         beyond = find_tile(keys, tile + 2, LOADED, SOURCE, CONFIG)
-        targets = _strips_of(ring.upper, stage) + (ring.rope.index(stage),)
+        targets = _strips_of(ring.upper, stage)
+        targets += (ring.rope.index(stage),)
         upper = replace_strips(upper, targets, cache, ahead, LOWER_STRIPS, SOURCE, CONFIG)
         signal(ring.upper_filled.index(stage))
         _prefetch_tile(cache, beyond, SOURCE, LOADED)
