@@ -11,9 +11,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from mqa_kernels.device_code.gluon_paging import axes
 from mqa_kernels.latent.device_code.hopper_loader import fill_ring
 from mqa_kernels.latent.device_code.hopper_ring import (
-    BY_LINE,
     OPERAND,
     STAGES,
+    STORED,
     await_tile,
     barrier,
     new_ring,
@@ -95,13 +95,16 @@ def _attend(
         lower = hopper.warpgroup_mma_wait(0, deps=[lower])
         signal(ring.lower_emptied.index(stage))
 
-    STORED: gl.constexpr = gl.SliceLayout(1, BY_LINE)
-    peak, total = gl.convert_layout(peak, STORED), gl.convert_layout(gl.sum(totals, 1), STORED)
+    BY_STORED_QUERY: gl.constexpr = gl.SliceLayout(1, STORED)
+    peak, total = (
+        gl.convert_layout(peak, BY_STORED_QUERY),
+        gl.convert_layout(gl.sum(totals, 1), BY_STORED_QUERY),
+    )
     halves = (lower, upper)
     for i in gl.static_range(2):
-        sums = (gl.convert_layout(halves[i].T, BY_LINE), peak, total)
-        dim = i * 256 + axes(16, 256, BY_LINE)[1]
-        finish(call, share, sums, gl.arange(0, 16, STORED), dim, CONFIG)
+        sums = (gl.convert_layout(halves[i].T, STORED), peak, total)
+        dim = i * 256 + axes(16, 256, STORED)[1]
+        finish(call, share, sums, gl.arange(0, 16, BY_STORED_QUERY), dim, CONFIG)
 
 
 @gluon.jit

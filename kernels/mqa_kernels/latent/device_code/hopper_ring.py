@@ -17,6 +17,8 @@ OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 BY_LINE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 """Eight lanes take 128 bytes of one line of 16-bit elements."""
+STORED = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
+"""The same for float32."""
 
 
 class Ring(NamedTuple):
