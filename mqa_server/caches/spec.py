@@ -47,6 +47,11 @@ class Spec:
         """The scales that hold for a whole layer, by their fields in a request."""
         return ()
 
+    @property
+    def needs_unsigned_scales(self) -> bool:
+        """Whether its kernels would misread a quantised key with a negative scale."""
+        return False
+
     def wrap(self, blocks: torch.Tensor) -> Any:
         """The kernel library's cache over uint8 `[num_blocks, block_bytes]`."""
         raise NotImplementedError

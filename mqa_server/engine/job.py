@@ -97,6 +97,8 @@ class Job:
     """The names of those tensors."""
     checks_against_step: bool = False
     """Whether what `layer_data` accepts depends on the call's step."""
+    unsigned_scales: tuple[str, ...] = ()
+    """The tensors that hold a scale for each new token, which must not be negative or infinite."""
     results: Mapping[str, TensorType] = field(default_factory=dict)
     """What a kernel's `run` returns under padded plans, besides `nan_counts` and `SELECTION`."""
     finish: Callable[[Results], Results] = lambda results: results

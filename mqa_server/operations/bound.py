@@ -15,6 +15,7 @@ from mqa_server.engine.job import OWN, Job
 from mqa_server.engine.staging import Bytes
 from mqa_server.engine.workspace import Workspace
 from mqa_server.operations.call import Call, Payload, Step
+from mqa_server.operations.writes import check_unsigned_scales
 
 _REMEMBERED = 1024
 """Each layer may have scales and sinks of its own."""
@@ -53,6 +54,10 @@ class BoundCall:
         """Those of a reply. Its arrays lie in the workspace."""
         tensors = {name: Payload(tensor.type, b"") for name, tensor in call.tensors.items()}
         self._call = replace(call, tensors=tensors, planning=nullcontext)
+        self._unsigned_scales = [
+            (name, workspace.memory[job.layout.tensors[name] :][: tensors[name].type.nbytes])
+            for name in job.unsigned_scales
+        ]
         self._checked: dict[bytes, Checked] = {}
         ends = (
             job.layout.tensors[n] + x.type.nbytes for n, x in tensors.items() if n in job.checked
@@ -66,6 +71,8 @@ class BoundCall:
 
     def checked_data(self, layer: int) -> Checked:
         """The scales and the like, copied out of the client's reach and checked."""
+        for name, data in self._unsigned_scales:
+            check_unsigned_scales(name, data, self._call.step)
         if self.job.checks_against_step:
             return self._check(bytes(self.workspace.memory[: self._given_end]), layer)
         given = bytes(self.workspace.memory[wire.SCALARS_AT : self._given_end])

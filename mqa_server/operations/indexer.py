@@ -56,6 +56,11 @@ class IndexSpec(Spec):
     def token_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"keys": (self.head_dim,)}
 
+    @property
+    def needs_unsigned_scales(self) -> bool:
+        """The kernels apply a scale after the ReLU. Those of FP4 have no sign."""
+        return not self.block_layout.fp4
+
     def wrap(self, blocks: torch.Tensor) -> IndexCache:
         return IndexCache.from_blocks(self.block_layout, blocks)
 

@@ -149,6 +149,7 @@ class KernelCall:
             tensors={**job.tensors, **write.tensors},
             layer_data=lambda call: {**job.layer_data(call), **write.layer_data(call)},
             checked=job.checked | write.checked,
+            unsigned_scales=write.unsigned_scales,
             self_checks=write.self_checks + job.self_checks,
             part_backends=write.part_backends,
             uses={OWN: job.uses[OWN]._replace(slots=slots, unread_tokens=unread)},

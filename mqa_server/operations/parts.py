@@ -38,7 +38,8 @@ def part_job(
         tensors = {name: inputs.tensors[names[name]] for name in job.tensors}
         return job.run(Inputs({OWN: inputs.caches[cache]}, tensors, inputs.pause))
 
-    return replace(job, run=run, uses={cache: job.uses[OWN]})
+    scales = tuple(names[name] for name in job.unsigned_scales)
+    return replace(job, run=run, unsigned_scales=scales, uses={cache: job.uses[OWN]})
 
 
 def joined(call: Call, server: Resources, jobs: Sequence[Job], run: Run) -> Job:
@@ -55,6 +56,7 @@ def joined(call: Call, server: Resources, jobs: Sequence[Job], run: Run) -> Job:
         tensors={**own.tensors, LAYER_STARTS: TensorType(torch.int32, (len(others), 4))},
         layer_data=lambda call: {**own.layer_data(call), LAYER_STARTS: layer_starts(call)},
         checked=own.checked | {LAYER_STARTS},
+        unsigned_scales=tuple(name for job in jobs for name in job.unsigned_scales),
         self_checks=tuple(check for job in jobs for check in job.self_checks),
         part_backends=frozenset(backend for job in jobs for backend in job.part_backends),
         uses=uses,

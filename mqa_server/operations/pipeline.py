@@ -15,6 +15,7 @@ from mqa_server.engine.workspace import Workspace
 from mqa_server.operations.bound import BoundCall
 from mqa_server.operations.call import Call, Executed, Resources, Step
 from mqa_server.operations.steps import job_for
+from mqa_server.operations.writes import check_unsigned_scales
 from mqa_server.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -116,4 +117,6 @@ class Pipeline:
 
 
 def _layer_data(job: Job, call: Call, layers: dict[str, Layer]) -> Mapping[str, Bytes]:
+    for name in job.unsigned_scales:
+        check_unsigned_scales(name, call.tensors[name].data, call.step)
     return job.layer_data(call.under(layers[OWN].cache.options.descales) if layers else call)

@@ -1,5 +1,7 @@
 """The job that stores new tokens. Floats go to their family, and quantised ones in as they are."""
 
+import numpy as np
+
 from mqa_kernels import InvalidArgument
 from mqa_kernels.checks import check_float
 from mqa_kernels.conformance.placement import Placement
@@ -8,12 +10,14 @@ from mqa_kernels.quantized.write import check_quantized, write_quantized
 from mqa_server.caches.spec import Spec
 from mqa_server.engine.job import Inputs, Job
 from mqa_server.engine.staging import Bytes
-from mqa_server.operations.call import Call, Resources
+from mqa_server.operations.call import Call, Resources, Step, required
 from mqa_server.operations.family import Family
 
 _SCALES = ("key_scales", "value_scales")
 _TOKENS = ("keys", "values", *_SCALES)
 _DESCALES = ("k_descale", "v_descale", "kv_descale")
+_INFINITY_BITS = 0x7F800000
+"""The bits of a float32 are less than these if it is finite and has no sign."""
 
 
 def write_job(
@@ -53,6 +57,23 @@ def write_job(
         run=run,
         tensors={name: call.tensors[name].type for name in parts},
         layer_data=check_descales,
+        unsigned_scales=("key_scales",) if spec.needs_unsigned_scales else (),
         self_checks=self_checks,
         part_backends=frozenset({backend}),
     )
+
+
+def check_unsigned_scales(name: str, data: Bytes, step: Step) -> None:
+    """NaN is allowed: it marks a key that had one. A skipped token's scale may be anything.
+
+    They are not copied first. A client that changes them in mid-call spoils only its own keys.
+    """
+    bits = np.frombuffer(data, np.uint32)
+    if not len(bits) or bits[bits.argmax()] < _INFINITY_BITS:  # Several times faster than `max`.
+        return
+    scales, is_stored = bits.view(np.float32), required("slots", step.slots) >= 0
+    if (is_bad := ((scales < 0) | np.isinf(scales)) & is_stored).any():
+        token = is_bad.argmax()
+        raise InvalidArgument(
+            f"{name}[{token}] is {scales[token]!s}; it must not be negative or infinite"
+        )

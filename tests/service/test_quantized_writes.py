@@ -87,8 +87,24 @@ def test_select_attend_appends_quantised_keys_to_both_caches(client):
     assert_same(*results)
     for caches in (latents, indexes):
         np.testing.assert_array_equal(*map(contents, caches))
+    call["index_keys"] = index_tokens[1]["keys"]
     with pytest.raises(InvalidArgument, match="index_key_scales is missing"):
-        latents[0].select_attend(indexes[0], **call, index_keys=index_tokens[1]["keys"])
+        latents[0].select_attend(indexes[0], **call)
+    with pytest.raises(InvalidArgument, match=r"index_key_scales\[1\] is -1.0"):
+        latents[0].select_attend(indexes[0], **call, index_key_scales=np.array([1.0, -1, 1]))
+
+
+def test_a_bound_call_checks_the_scales_that_it_stores(linked, messages):
+    cache = create(linked, "index")
+    call = {"q": np.ones((3, 1, 32)), "weights": np.ones((3, 1)), "keys": np.ones((3, 32), FN)}
+    with cache.step(**BATCH) as step:
+        for _ in range(5):  # The last token is padding.
+            found = step.logits(layer=0, **call, width=1, key_scales=np.array([np.nan, 2, -np.inf]))
+        np.testing.assert_array_equal(found.logits[:2, 0], [np.nan, 64])
+        with pytest.raises(InvalidArgument, match=r"key_scales\[1\] is -2.0; .* not be negative"):
+            step.logits(layer=1, **call, width=1, key_scales=np.array([1.0, -2, 1]))
+    assert messages["Logits"] == 1
+    assert not contents(cache)[1].any()
 
 
 @pytest.mark.parametrize(
@@ -102,6 +118,8 @@ def test_select_attend_appends_quantised_keys_to_both_caches(client):
         ),
         ("index", {"keys": np.ones((3, 32))}, "key_scales is set; it is for quantised keys"),
         ("index", {"key_scales": np.ones(2)}, r"key_scales has shape \[2\]"),
+        ("index", {"key_scales": np.array([1, 0, -0.1])}, r"key_scales\[2\] is -0.1; it must not"),
+        ("index", {"key_scales": np.array([-0.0, np.inf, 1])}, r"key_scales\[1\] is inf"),
         ("kv", {"values": np.ones((3, 2, 32))}, "dtype of values is torch.float32"),
         ("kv", {"key_scales": np.ones((3, 2))}, "key_scales is set; .* have keys and values"),
         ("kv", {"k_descale": 5}, "k_descale is 5.0; layer 0 of this cache was created with 0.1"),
