@@ -118,23 +118,15 @@ def measure(model: PreTrainedModel, client: Client, work: Workload) -> dict[str,
     }
 
 
-@torch.inference_mode()
-def warm_up(model: PreTrainedModel, client: Client, prompt: int) -> None:
-    """Compiles the kernels of both sides."""
-    text = torch.randint(model.config.vocab_size, (1, prompt), device=model.device)
-    Run(model, text)
-    with attach(model, client, max_tokens=prompt):
-        Run(model, text)
-
-
 def lines(names: Sequence[str], dry_run: bool) -> Iterator[dict[str, Any]]:
     device, shrink = ("cpu", 128) if dry_run else ("cuda:0", 1)
     with ServerProcess("--device", device) as server:
         model = random_llama(TINY if dry_run else LLAMA_8B, device)
         with Client(server.address, lane=True) as client:
-            warm_up(model, client, 1536 // shrink)
             for name, work in chosen(WORKLOADS, names).items():
                 sized = Workload(work.batch, work.prompt // shrink)
+                if not dry_run:
+                    measure(model, client, sized)  # Both sides compile, load and allocate here.
                 yield {"Work": name} | measure(model, client, sized)
 
 
