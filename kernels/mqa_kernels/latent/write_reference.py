@@ -41,7 +41,8 @@ def _turn(rotation: Rotation, position: int) -> torch.Tensor:
     if rotation.cos is not None and rotation.sin is not None:
         return torch.complex(rotation.cos[position].double(), rotation.sin[position].double())
     assert rotation.frequencies is not None
-    return (1j * (position * rotation.frequencies).double()).exp()
+    angles = (position * rotation.frequencies).double()
+    return torch.complex(angles.cos(), angles.sin())  # A complex `exp` on a GPU would need NVRTC.
 
 
 def reference_compress(
