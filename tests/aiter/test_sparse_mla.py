@@ -1,11 +1,13 @@
 """AITER's latent attention over listed slots."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 from mqa_kernels import aiter
+from mqa_kernels.latent import torch_backend
 from tests.aiter.engines.latent import BF16, SCALE, Lists, Sparse, prefix_sums
 from tests.aiter.support import assert_refused, everywhere, in_kernels, ints
 from tests.support import FN, Golden, assert_attention
@@ -69,6 +71,13 @@ def test_unified_attention_takes_slots_and_gives_zeros_for_none(device):
 def test_a_first_tile_of_padding(device, kv_splits):
     found = means(device, [0, 258], [-1] * 256 + [5, 9], kv_splits=kv_splits)
     assert found == ([3], [math.log(2)])
+
+
+@pytest.mark.parametrize("short_rows", [0, 30])
+def test_short_rows_do_not_change_the_split_that_is_asked_for(short_rows):
+    with mock.patch.object(torch_backend, "sparse", wraps=torch_backend.sparse) as sparse:
+        means("cpu", [0, *[512] * (1 + short_rows)], [5] * 512, kv_splits=4)
+    assert sparse.call_args.args[4].splits == 4
 
 
 @everywhere

@@ -268,6 +268,8 @@ def test_no_tokens_are_no_error(target):
         ({"ratio": 8}, "ratio is 8; it must be one of 4, 128"),
         ({"norm": None}, "the type of norm is NoneType; it must be RMSNorm"),
         ({"state_slots": [0] * 4}, "state_slots is a list; it must be a tensor"),
+        ({"state": tuple(torch.zeros(2, 1, 8, 256))}, "the type of state is tuple"),
+        ({"cache": torch.zeros(())}, r"cache has shape \[\]; it must be \[slots, head_dim\]"),
         ({"ratio": 4.0}, "ratio is 4.0"),
         ({"cache": mqa.LatentCache.zeros(mqa.LatentLayout(), 1)}, "head_dim is 576"),
         ({"kv": torch.ones(4, 128)}, r"kv has shape \[4, 128\]; it must be \[4, 256\]"),

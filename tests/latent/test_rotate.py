@@ -95,6 +95,7 @@ TWO = torch.tensor([0, 4])
     ("change", "message"),
     [
         ({"x": torch.ones(2, 32)}, "head_dim is 32; it must be an integer from 64 to 576"),
+        ({"x": [1.0] * 64}, "the type of x is list; it must be Tensor"),
         ({"x": torch.ones(2)}, r"x has shape \[2\]"),
         ({"x": torch.ones(3, 64)}, r"positions has shape \[2\]; it must be \[3\]"),
         ({"out": torch.ones(2, 128)}, r"out has shape \[2, 128\]; it must be \[2, 64\]"),

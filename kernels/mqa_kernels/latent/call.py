@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mqa_kernels.checks import FLOAT_DTYPES, check_same_device, check_tensor
+from mqa_kernels.checks import FLOAT_DTYPES, check_same_device, check_tensor, check_type
 from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.floats import FP8_BY_DTYPE
 from mqa_kernels.formats.latent_layout import VALUE_DIM, LatentLayout
@@ -26,6 +26,7 @@ class Results(NamedTuple):
 
     @classmethod
     def for_queries(cls, q: torch.Tensor, out: torch.Tensor | None = None) -> "Results":
+        check_type("q", q, torch.Tensor)
         if out is None:
             out = q.new_empty((*q.shape[:2], VALUE_DIM), dtype=output_dtype(q))
         return cls(out, q.new_empty(q.shape[:2], dtype=torch.float32))

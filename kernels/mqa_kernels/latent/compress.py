@@ -5,7 +5,14 @@ from typing import Any, cast
 
 import torch
 
-from mqa_kernels.checks import FLOAT_DTYPES, IndexLike, check_choice, check_tensor, check_type
+from mqa_kernels.checks import (
+    FLOAT_DTYPES,
+    IndexLike,
+    check_choice,
+    check_shape,
+    check_tensor,
+    check_type,
+)
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
 from mqa_kernels.indexer import cache as index_caches
@@ -67,9 +74,11 @@ def compress(
         key_scales: for an `IndexCache`, as in `write_index_keys`.
     """
     check_type("cache", cache, LatentCache, IndexCache, torch.Tensor)
+    check_type("state", state, CompressorState)
     check_type("rotation", rotation, Rotation)
     check_type("norm", norm, RMSNorm)
     if isinstance(cache, torch.Tensor) and not isinstance(slots, DeviceSlots):
+        check_shape("cache", cache.shape, ("slots", "head_dim"))
         slots = Slots.for_cache(slots, len(cache), Device.of(cache.device)).uploaded[0]
     else:
         slots = slots_tensor(slots, cache)

@@ -40,6 +40,7 @@ def attend_latent(
 
     The output is `[rows, heads, 512]`. Its dtype, and `between_runs`, are as for `attend`.
     """
+    check_type("cache", cache, LatentCache)
     check_type("plan", plan, LatentPlan)
     check_type("scoring", scoring, LatentScoring)
     check_planned_for(cache, plan)

@@ -93,15 +93,16 @@ def check_shapes(keys: KeyList, rows: int) -> None:
             )
 
 
-def most_keys(keys: KeyList) -> int:
-    """For a row, as far as shapes tell. Rows with `offsets` are taken to share evenly."""
+def most_keys(keys: KeyList, *, evenly: bool = True) -> int:
+    """For a row, as far as shapes tell. `evenly` takes rows with `offsets` to be equally long."""
     if keys.indices is None:
         assert keys.plan is not None
         batch = keys.plan.spec.batch
         return min(batch.window, batch.shape.max_keys)
     if keys.offsets is None:
         return keys.indices.shape[1]
-    return -(-len(keys.indices) // max(1, len(keys.offsets) - 1))
+    sharers = max(1, len(keys.offsets) - 1) if evenly else 1
+    return -(-len(keys.indices) // sharers)
 
 
 def bounds_of(keys: KeyList, rows: int) -> tuple[np.ndarray, ...]:

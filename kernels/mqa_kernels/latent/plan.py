@@ -112,6 +112,7 @@ def plan_latent(
     The arguments are those of `plan_attention`.
     """
     check_softmax_split(split_kv, schedule)
+    check_type("rows", rows, Rows, DeviceRows)
     if isinstance(rows, Rows):
         check_range("row_starts", rows.starts, 0, 0)
     elif rows.row_starts is not None:
@@ -139,6 +140,7 @@ def plan_sparse(
     same for all rows under either schedule.
     """
     check_softmax_split(split_kv, schedule)
+    check_type("rows", rows, Rows, DeviceRows)
     heads, k = check_heads(heads), check_int("k", k, 0, MAX_CONTEXT)
     batch = replace(batch_of(cache, rows, window, backend, device), has_items=False)
     settings = settings or latent_settings(batch.device, cache.layout, batch.backend)

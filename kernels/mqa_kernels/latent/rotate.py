@@ -34,6 +34,7 @@ def rotate(
     vectors of 128, as `compress` can the indexer's keys. `out` may have any float dtype, and may be
     `x` itself; otherwise the two must not overlap.
     """
+    check_type("x", x, torch.Tensor)
     check_type("rotation", rotation, Rotation)
     out = x.new_empty(x.shape) if out is None else out
     _rotate(out, None if out is x else x, *operands(norm, rotation), inverse, hadamard, backend)

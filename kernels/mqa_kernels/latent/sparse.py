@@ -163,5 +163,7 @@ def _launch_of(
     device, is_default = cache.device, backend is None
     backend = choose_backend(device, cache.layout, backend)
     settings = latent_settings(device, cache.layout, backend).for_row(heads)
-    splits = sparse_splits(len(q), heads, count, settings, device, split_kv)
+    # One row may own all of a flat list, so the mean row must not limit a split that is asked for.
+    longest = sum(most_keys(keys, evenly=split_kv is None) for keys in lists)
+    splits = sparse_splits(len(q), heads, longest, settings, device, split_kv)
     return SparseLaunch(device, backend, is_default, settings, splits, count)

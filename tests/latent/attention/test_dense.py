@@ -161,6 +161,8 @@ SPARSE_PLAN = plan_sparse(CACHE, Rows.decode([[1]], [5]), heads=16, k=5)
     ("change", "message"),
     [
         ({"plan": SPARSE_PLAN}, "the type of plan is SparsePlan; it must be LatentPlan"),
+        ({"q": [0.0] * 576}, "the type of q is list; it must be Tensor"),
+        ({"cache": CACHE.data}, "the type of cache is Tensor; it must be LatentCache"),
         ({"scoring": 0.1}, "the type of scoring is float; it must be LatentScoring"),
         ({"scoring": replace(SCORING, sinks=[0.0] * 16)}, "sinks is a list; it must be a tensor"),
         ({"q": torch.zeros(1, 16, 512)}, r"q has shape \[1, 16, 512\]; it must be \[1, 16, 576\]"),
@@ -181,6 +183,7 @@ def test_bad_calls(change, message):
     ("change", "message"),
     [
         ({"cache": IndexCache.zeros(IndexLayout(), 2)}, "the type of cache is IndexCache"),
+        ({"rows": [[1]]}, "the type of rows is list; it must be Rows or DeviceRows"),
         ({"heads": 129}, "query heads is 129; it must be an integer from 1 to 128"),
         ({"rows": Rows.decode([[2]], [5])}, r"block_tables\[0, 0\] is 2; it must be from 0 to 1"),
         ({"split_kv": 2, "schedule": "balanced"}, "cannot be set with the balanced"),
