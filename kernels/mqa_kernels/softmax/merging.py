@@ -41,7 +41,7 @@ class MergeConfig:
     step: int
     """Partial results read at once."""
     parts: int = 1
-    """While programs are to spare, so many share a vector's columns, and take longer steps."""
+    """So many programs may share a vector's columns. Each then takes longer steps."""
 
 
 def merge_planned(result: ResultArgs, partials: PartialArgs, work: Work, fixed_splits: int) -> None:
@@ -49,13 +49,15 @@ def merge_planned(result: ResultArgs, partials: PartialArgs, work: Work, fixed_s
     most_rows = work.division.group_sizes[-1]
     listed = (work.device_counts, work.merges, most_rows)
     rows = work.counts.merges * most_rows
-    _merge(result, partials, work.spec.batch.device, rows, listed, fixed_splits)
+    device, forced = work.spec.batch.device, work.division.split_kv
+    _merge(result, partials, device, rows, listed, fixed_splits, fixed_splits or forced)
 
 
 def merge_all(result: ResultArgs, partials: PartialArgs, device: Device, splits: int) -> None:
     """Joins the partial results of every row, unless it is in one piece."""
     unread = result.lse.view(torch.int32)
-    _merge(result, partials, device, len(result.lse) * (splits > 1), (unread, unread, 1), splits)
+    rows = len(result.lse) * (splits > 1)
+    _merge(result, partials, device, rows, (unread, unread, 1), splits, splits)
 
 
 def _merge(
@@ -65,7 +67,9 @@ def _merge(
     most_rows: int,
     listed: tuple[torch.Tensor, torch.Tensor, int],
     fixed_splits: int,
+    most_splits: int,
 ) -> None:
+    """`most_splits` is 0 if only the device knows."""
     rows, heads, value_dim = result.output.shape
     padded = triton.next_power_of_2(value_dim)
     if padded <= 256:
@@ -73,6 +77,10 @@ def _merge(
     else:
         config, warps, resident = MergeConfig(heads, value_dim, padded, step=4, parts=8), 1, 32
     # A plan for any lengths may have many more merges than a batch needs, so programs loop.
-    programs = min(most_rows * heads * config.parts, resident * device.compute_units)
-    arguments = (result, partials, *listed, rows, fixed_splits, config)
+    wave, vectors = resident * device.compute_units, most_rows * heads
+    shared_up_to = 2 * wave // config.parts
+    if most_splits:  # Sharing changes the order of the sum, so it must not depend on the batch.
+        shared_up_to = vectors * (most_splits > 2 * config.step)
+    programs = min(vectors * (config.parts if shared_up_to else 1), wave)
+    arguments = (result, partials, *listed, rows, fixed_splits, shared_up_to, config)
     launch(merge_kernel, programs, device, LaunchSettings(num_warps=warps), *arguments)

@@ -18,6 +18,7 @@ def merge_kernel(
     group_rows: tl.int32,
     num_rows: tl.int32,
     fixed_splits: tl.int32,  # If not 0, every row has so many, and there is no list.
+    shared_up_to: tl.int32,  # With more vectors than this, each is left to one program.
     CONFIG: tl.constexpr,
 ) -> None:
     """Each program takes some rows, one head at a time."""
@@ -25,7 +26,7 @@ def merge_kernel(
     is_listed = fixed_splits == 0
     places = tl.where(is_listed, load_counts(counts, is_listed).merges * group_rows, num_rows)
     vectors, listed = places * CONFIG.heads, (merges, group_rows, fixed_splits)
-    if CONFIG.parts > 1 and vectors * CONFIG.parts <= 2 * tl.num_programs(0):
+    if CONFIG.parts > 1 and vectors <= shared_up_to:
         _merge_vectors(result, partials, vectors, listed, CONFIG.parts, CONFIG)
     else:
         _merge_vectors(result, partials, vectors, listed, 1, CONFIG)
