@@ -80,6 +80,8 @@ class Server:
             running.enter_context(watchdog(queue, config.hang_seconds, on_failure))
             health.add_to(server)
             _bind_gauges(metrics, resources, queue, streams, health)
+            shows_names = config.metrics_cache_names or not settings.controls_access(config)
+            metrics.watch_caches(resources.registry.all, shows_names)
             with naming("metrics_port", config.metrics_port):
                 exporter, _ = prometheus_client.start_http_server(config.metrics_port, config.host)
             exporter.set_app(health.with_probes(prometheus_client.make_wsgi_app(collectors)))
@@ -190,7 +192,6 @@ def _bind_gauges(
     metrics.queue_depth.set_function(lambda: queue.depth)
     metrics.streams.set_function(lambda: len(streams))
     metrics.cache_limit_bytes.set(resources.limits.max_cache_bytes)
-    metrics.watch_caches(resources.registry.all)
     for kind in FAMILIES:
         metrics.cache_bytes.labels(kind).set_function(partial(resources.registry.used_bytes, kind))
 

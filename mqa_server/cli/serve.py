@@ -17,7 +17,7 @@ import typer
 from mqa_client.wire import WireError
 from mqa_kernels import InvalidArgument
 from mqa_server.cli.common import DeviceOption, exit_on, interrupt_on_sigterm
-from mqa_server.config.settings import Config
+from mqa_server.config.settings import Config, controls_access
 from mqa_server.errors import Excluded, LimitExceeded, naming
 from mqa_server.server import Server
 from mqa_server.telemetry.logs import LogFormat, LogLevel, log_to_stderr
@@ -139,6 +139,13 @@ def serve(
         Path | None,
         _option("MQA_TLS_CLIENT_CA_FILE", "Require client certificates from these authorities."),
     ] = None,
+    metrics_cache_names: Annotated[
+        bool,
+        _option(
+            "MQA_METRICS_CACHE_NAMES",
+            "Name the caches in the metrics, which anyone may read, even if access is controlled.",
+        ),
+    ] = Config.metrics_cache_names,
     log_format: Annotated[LogFormat, _option("MQA_LOG_FORMAT", "The form of a line.")] = "text",
     log_level: Annotated[LogLevel, _option("MQA_LOG_LEVEL", "debug logs every call.")] = "info",
 ) -> None:
@@ -168,7 +175,7 @@ def serve(
         with server:
             gc.collect()  # Garbage from the warm-up may hold memory on the device.
             gc.freeze()
-            if host not in _LOOPBACK and token_file is None and tls_client_ca_file is None:
+            if host not in _LOOPBACK and not controls_access(config):
                 log.warning("anyone who can reach the port can read and change the caches")
             threading.Event().wait()
     log.info("stopped")

@@ -61,6 +61,8 @@ class Config:
     tls_cert_file: Path | None = None
     tls_key_file: Path | None = None
     tls_client_ca_file: Path | None = None
+    metrics_cache_names: bool = False
+    """Whether the metrics name the caches even on a server that controls access."""
 
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, ("auto", *get_args(Backend)))
@@ -81,6 +83,10 @@ class Config:
             if not least <= (seconds := getattr(self, name)) <= 86400:
                 raise InvalidArgument(f"{name} is {seconds}; it must be from {least} to 86400")
         check_int("max_cache_bytes", self.max_cache_bytes or 0, 0, 2**62)
+
+
+def controls_access(config: Config) -> bool:
+    return config.token_file is not None or config.tls_client_ca_file is not None
 
 
 def find_device(name: str) -> Device:

@@ -34,6 +34,7 @@ class Metrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self._later: deque[tuple[str, Any, int, Mapping[str, float]]] = deque()
         self._list_caches: Callable[[], Iterable[Cache]] = list
+        self._shows_names = False
         self._shown_caches: set[tuple[str, str]] = set()
         self._scraping = threading.Lock()
         for update in (self.catch_up, self._show_caches):
@@ -151,13 +152,17 @@ class Metrics:
             self.backend_checks.labels(*labels)
             self.backend_exclusions.labels(*labels)
 
-    def watch_caches(self, list_caches: Callable[[], Iterable[Cache]]) -> None:
-        self._list_caches = list_caches
+    def watch_caches(self, list_caches: Callable[[], Iterable[Cache]], shows_names: bool) -> None:
+        """Without `shows_names`, a cache goes by its epoch."""
+        self._list_caches, self._shows_names = list_caches, shows_names
 
     def _show_caches(self) -> None:
         """A cache that is gone loses its series."""
         with self._scraping:
-            caches = {(x.handle.name, x.spec.kind): x for x in self._list_caches()}
+            caches = {
+                (x.handle.name if self._shows_names else str(x.handle.epoch), x.spec.kind): x
+                for x in self._list_caches()
+            }
             for labels in self._shown_caches - caches.keys():
                 self.cache_size_bytes.remove(*labels)
                 self.cache_last_used.remove(*labels)
