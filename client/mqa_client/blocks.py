@@ -95,21 +95,20 @@ def check_label(field: str, value: object, wanted: CacheSpec) -> None:
         check_kind(field, label.spec, wanted)
 
 
-def descales_of(info: CacheInfo, layer: int) -> dict[str, float]:
-    return {name: values[layer] for name, values in info.descales.items()}
+def descales_of(descales: Mapping[str, Sequence[float]], layer: int) -> dict[str, float]:
+    return {name: values[layer] for name, values in descales.items()}
 
 
-def check_descales(field: str, found: Mapping[str, Sequence[float]], info: CacheInfo) -> None:
-    """Refuses blocks that were stored under other scales than the cache's, in any layer."""
-    for name, values in found.items():
-        own = info.descales.get(name)
-        for layer, value in enumerate(values):
-            if value != (own[layer] if own else 1):
-                ours = np.float32(own[layer]) if own else "none"
-                raise InvalidArgument(
-                    f"{field} has a {name} of {np.float32(value)!s} in layer {layer}; "
-                    f"{info.name!r} was created with {ours!s}"
-                )
+def check_descales(field: str, found: Mapping[str, float], info: CacheInfo, layer: int) -> None:
+    """Refuses blocks that were stored under other scales than the layer's. A missing one is 1."""
+    own = descales_of(info.descales, layer)
+    for name in {**found, **own}:
+        if found.get(name, 1) != own.get(name, 1):
+            theirs = f"a {name} of {np.float32(found[name])!s}" if name in found else f"no {name}"
+            ours = np.float32(own[name]) if name in own else "none"
+            raise InvalidArgument(
+                f"{field} has {theirs}; layer {layer} of {info.name!r} was created with {ours!s}"
+            )
 
 
 def checked_ids(field: str, block_ids: TensorLike, info: CacheInfo, *, distinct: bool) -> Array:

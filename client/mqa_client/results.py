@@ -129,6 +129,7 @@ class CacheSpec:
     kind: ClassVar[str]
     """The family: "index", "kv", "latent" or "compressor"."""
     _descale_names: ClassVar[tuple[str, ...]] = ()
+    _holds_state: ClassVar[bool] = False
     layout: str
     head_dim: int
     block_size: int
@@ -184,6 +185,7 @@ class CompressorCacheSpec(CacheSpec):
     """A block is one sequence's state."""
 
     kind = "compressor"
+    _holds_state = True
     layout, block_size, dtype = "plain", 1, "float32"
 
     ratio: int

@@ -4,6 +4,7 @@ The blocks themselves do not tell, and a step that pooled the wrong rows would s
 good. Only the call that holds the device may use this.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +20,9 @@ class HeldPositions:
         self.ranges = np.zeros((layers, num_blocks, 2), np.int32)
         """The first position, and the one after the last."""
 
-    def trust(self, layer: int, blocks: Indices) -> None:
-        """For imported blocks, which may hold any."""
-        self.ranges[layer, blocks] = 0, _ANY
+    def imported(self, layer: int, blocks: Indices, positions: Sequence[int]) -> None:
+        """`positions` has two for each block. Blocks that come without may hold any."""
+        self.ranges[layer, blocks] = np.reshape(positions or (0, _ANY), (-1, 2))
 
     def copy(self, layer: int | None, sources: Indices, targets: Indices) -> None:
         layers = slice(None) if layer is None else layer

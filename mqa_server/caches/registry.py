@@ -138,7 +138,6 @@ class Registry:
         check_limit(what, size + used, "max_cache_bytes", limits.max_cache_bytes)
 
     def create(self, new: CacheOptions) -> Cache:
-        """It has no idle time until it is warm."""
         self.check_room(new)
         name, spec, layers, num_blocks = new.name, new.spec, new.layers, new.num_blocks
         # Layers are padded with whole blocks, so that a graph can treat them all as one pool.
@@ -147,7 +146,8 @@ class Registry:
         shape = (layers, num_blocks + padding, block_bytes)
         pool = torch.zeros(shape, dtype=torch.uint8, device=self._device.torch_device)
         positions = HeldPositions(layers, num_blocks) if spec.holds_state else None
-        cache = Cache(Handle(name, secrets.randbits(63) + 1), new, Usage(), pool, positions)
+        handle = Handle(name, secrets.randbits(63) + 1)
+        cache = Cache(handle, new, Usage(new.idle_seconds), pool, positions)
         self._caches = self._caches | {name: cache}
         log.info("cache created", extra={"cache": name, "bytes": cache.pool.nbytes})
         if cache.padded_slots >= 2**31:

@@ -6,8 +6,8 @@ from time import monotonic, time
 
 
 class Usage:
-    def __init__(self) -> None:
-        self.idle_seconds: float | None = None
+    def __init__(self, idle_seconds: float | None) -> None:
+        self.idle_seconds = idle_seconds
         """The cache is freed after so long without a call. None means never."""
         self.last_call = monotonic()
         self.calls_under_way: set[object] = set()

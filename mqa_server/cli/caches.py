@@ -51,13 +51,15 @@ def list_caches(
     if wants_json:
         typer.echo(json.dumps([as_json(cache) for cache in found], indent=2))
         return
-    table = Table("NAME", "KIND", "LAYERS", "BLOCKS", "SIZE", "UNUSED FOR", "FREED AFTER", box=None)
+    headings = "NAME", "KIND", "LAYERS", "BLOCKS", "SIZE", "UNUSED FOR", "FREED AFTER", "EPOCH"
+    table = Table(*headings, box=None)
     for cache in found:
         size = decimal(cache.layers * cache.num_blocks * cache.block_bytes)
         unused = cache.last_used and max(0, time.time() - cache.last_used)
         cells = cache.name, cache.spec.kind, cache.layers, cache.num_blocks, size
+        spans = _span(unused), _span(cache.idle_seconds)
         # As `Text`, or a name with brackets would be read as markup.
-        table.add_row(*(Text(str(x)) for x in (*cells, _span(unused), _span(cache.idle_seconds))))
+        table.add_row(*(Text(str(x)) for x in (*cells, *spans, cache.epoch)))
     Console(width=400).print(table)  # Wide enough that no name is cut.
 
 
@@ -146,10 +148,12 @@ def _filling(client: Client, name: str, like: CacheInfo | SnapshotInfo) -> Itera
         cache, is_new = client.create_cache_like(like, name), True
     try:
         yield cache
-    except BaseException:
+    except BaseException as error:
         if is_new:
             with suppress(MqaError):
                 cache.delete(timeout=10)
+        elif not isinstance(error, InvalidArgument):
+            typer.echo(f"mqa-server: {name!r} may be partly overwritten; run this again", err=True)
         raise
 
 

@@ -1,6 +1,7 @@
 """Creating, warming and deleting caches."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from mqa_server.caches.options import CacheOptions
@@ -27,16 +28,18 @@ def create_cache(pipeline: Pipeline, new: NewCache, caller: Caller) -> Cache:
     registry = pipeline.server.registry
     if not new.exist_ok:
         registry.check_room(new)  # So that a refusal need not wait for the device.
-    with pipeline.engine.hold(caller):
-        existing = registry.find_like(new) if new.exist_ok else None
-        cache = existing or registry.create(new)
-        cache.usage.is_shared = existing is not None
-    try:
-        warm_cache(pipeline, cache, new.warm, caller)
-    except Exception:
-        _take_back(pipeline, cache)
-        raise
-    if new.idle_seconds is not None:
+    with ExitStack() as until_warm:
+        with pipeline.engine.hold(caller):
+            existing = registry.find_like(new) if new.exist_ok else None
+            cache = existing or registry.create(new)
+            cache.usage.is_shared = existing is not None
+            until_warm.enter_context(in_use([cache.usage]))
+        try:
+            warm_cache(pipeline, cache, new.warm, caller)
+        except Exception:
+            _take_back(pipeline, cache)
+            raise
+    if existing and new.idle_seconds is not None:
         cache.usage.idle_seconds = new.idle_seconds
     return cache
 

@@ -1,6 +1,6 @@
 """Writing tokens and moving whole blocks, the same for every kind of cache."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -23,9 +23,9 @@ TRANSFER_BYTES = 16 << 20
 
 
 def blocks_per_transfer(limits: Limits, spec: Spec) -> int:
-    # The rest of a request is a block id each, and less than 1 KiB.
+    # The rest of a request is less than 1 KiB, and each block's id and any positions.
     room = min(TRANSFER_BYTES, limits.max_request_bytes - 1024, limits.max_reply_bytes)
-    return max(1, room // (spec.block_layout.block_bytes + 8))
+    return max(1, room // (spec.block_layout.block_bytes + 8 + 10 * spec.holds_state))
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class ImportBlocks(Operation):
     block_format_version: int = 1
     spec: Spec | None = None
     descales: Mapping[str, list[float]] = field(default_factory=dict)
+    positions: Sequence[int] = ()
 
     def prepare(self, call: Call, server: Resources) -> Job:
         check_choice("block_format_version", self.block_format_version, [BLOCK_FORMAT_VERSION])
@@ -55,12 +56,19 @@ class ImportBlocks(Operation):
         blocks = required("blocks", call.tensors.get("blocks"))
         count = count_blocks(blocks, theirs.block_layout)
         ids = _block_ids(call, "block_ids", cache, (count,), distinct=True)
+        if self.positions and not cache.positions:
+            raise InvalidArgument("positions is set; it is for compressor caches")
+        if len(self.positions) not in (0, 2 * count):
+            raise InvalidArgument(
+                f"positions has {len(self.positions)} values; "
+                f"it must have 2 for each of the {count} blocks"
+            )
 
         def run(inputs: Inputs) -> None:
             sent = inputs.tensors
             layer[sent["ids"]] = theirs.reorder(sent["blocks"].flatten(1), cache.spec)
             if cache.positions:
-                cache.positions.trust(call.layer or 0, ids.numpy())
+                cache.positions.imported(call.layer or 0, ids.numpy(), self.positions)
 
         job = _job("ImportBlocks", run, {"blocks": blocks.type}, ids=ids)
         return replace(job, transfer_bytes=blocks.type.nbytes)
@@ -86,12 +94,14 @@ class ExportBlocks(Operation):
         theirs = ours.with_layout(self.layout) if self.layout else ours
         ids = _block_ids(call, "block_ids", cache, ("n",), distinct=False)
         size = server.limits.check_reply(len(ids) * ours.block_layout.block_bytes)
-
-        def run(inputs: Inputs) -> dict[str, torch.Tensor]:
-            return {"blocks": ours.reorder(layer.index_select(0, inputs.tensors["ids"]), theirs)}
-
         descales = cache.options.descales.of_layer(call.layer or 0)
         label = {"spec": theirs, "descales": {name: [x] for name, x in descales.items()}}
+
+        def run(inputs: Inputs) -> dict[str, torch.Tensor]:
+            if held := cache.positions:
+                label["positions"] = held.ranges[call.layer or 0, ids.numpy()].ravel().tolist()
+            return {"blocks": ours.reorder(layer.index_select(0, inputs.tensors["ids"]), theirs)}
+
         job = _job("ExportBlocks", run, {}, ids=ids)
         return replace(job, finish=lambda results: results | label, transfer_bytes=size)
 

@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mqa_client import Client
+from mqa_client.snapshots.reading import Reader
 from mqa_server.cli import app
 from tests.service.families import SPECS, contents, create, filled
 
@@ -35,10 +36,12 @@ def run(server, tmp_path, monkeypatch):
 def test_list_shows_names_as_they_are(client, run):
     odd = "[bold]a[/b] :smile: " + "x" * 100
     create(client, "kv", odd, idle_seconds=5400)
-    create(client, "index", "b")
+    epoch = create(client, "index", "b").info.epoch
     _, first, second = run("list").stdout.splitlines()
-    assert re.fullmatch(rf" *{re.escape(odd)} +kv +3 +6 +73.7 kB +0:\d\d:\d\d +1:30:00 *", first)
-    assert re.fullmatch(r" *b +index +3 +6 +10.4 kB +0:\d\d:\d\d +- *", second)
+    assert re.fullmatch(
+        rf" *{re.escape(odd)} +kv +3 +6 +73.7 kB +0:\d\d:\d\d +1:30:00 +\d+ *", first
+    )
+    assert re.fullmatch(rf" *b +index +3 +6 +10.4 kB +0:\d\d:\d\d +- +{epoch} *", second)
     listed = json.loads(run("list", "--json").stdout)
     assert [(x["name"], x["kind"], x["idle_seconds"]) for x in listed] == [
         (odd, "kv", 5400),
@@ -102,3 +105,14 @@ def test_a_failure_is_one_line_and_leaves_the_caches_as_they_were(client, run, t
         assert re.fullmatch(f"mqa-server: .*{message}.*\n", run(*arguments, status=1).stderr)
     assert (client.list_caches(), (tmp_path / "file").read_bytes()) == ([cache.info], data)
     np.testing.assert_array_equal(contents(cache), before)
+
+
+def test_an_interrupted_load_says_what_it_has_left(client, run, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    (cache := create(client, "kv")).save("file")
+    monkeypatch.setattr(Reader, "read", interrupt)
+    assert "'cache' may be partly overwritten" in run("load", "cache", "file", status=130).stderr
+    assert "overwritten" not in run("load", "new", "file", status=130).stderr
+    assert client.list_caches() == [cache.info]

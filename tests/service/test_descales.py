@@ -119,11 +119,21 @@ def test_an_export_carries_its_scales_and_is_refused_under_others(client):
             with pytest.raises(InvalidArgument, match=f"k_descale of 0.1; .* created with {ours}"):
                 target.import_blocks(layer=layer, **plain, **given)
         assert not contents(target)[layer].any()
+    with pytest.raises(InvalidArgument, match=r"blocks has no k_descale; .* created with 0.1"):
+        cache.import_blocks(layer=0, **plain, blocks=other.export_blocks(layer=0, **plain))
     mixed = np.concatenate([blocks, cache.export_blocks(layer=1, **plain)])
     with pytest.raises(InvalidArgument, match=r"mixes .* k_descale 0.1 .* k_descale 0.02"):
         cache.import_blocks(layer=0, block_ids=[1, 2], blocks=mixed)
     cache.import_blocks(layer=0, **plain, blocks=blocks)
     np.testing.assert_array_equal(contents(cache)[0, 1], blocks[0])
+
+
+def test_the_server_checks_an_imports_scales_too(client, monkeypatch):
+    monkeypatch.setattr("mqa_client.calls.blocks.check_descales", lambda *_: None)
+    cache = create(client, "kv", **FP8["kv"], **SCALES["kv"])
+    blocks = cache.export_blocks(layer=0, block_ids=[0])
+    with pytest.raises(InvalidArgument, match=r"have a k_descale of 0.1; layer 1 .* with 0.02"):
+        cache.import_blocks(layer=1, block_ids=[0], blocks=blocks)
 
 
 def test_a_config_file_declares_scales_and_an_idle_time(serve, tmp_path):

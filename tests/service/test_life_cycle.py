@@ -95,8 +95,9 @@ def test_a_failed_warm_up_deletes_no_cache_that_another_caller_has(client, monke
     monkeypatch.setattr(lifecycle, "warm_cache", failing)
     for _ in ("it creates the cache", "it finds the cache"):
         with pytest.raises(Unsupported):
-            create(client, "index", exist_ok=True, warm=[CallShape(heads=8)])
+            create(client, "index", exist_ok=True, warm=[CallShape(heads=8)], idle_seconds=600)
         assert client.list_caches() == [others[0].info]
+    assert others[0].info.idle_seconds == 600  # It is freed if that caller is dead too.
 
 
 def test_an_idle_cache_of_any_family_is_freed(server, client, clock):
@@ -127,6 +128,13 @@ def test_each_kind_of_call_starts_the_idle_time_anew(client, clock):
         let_pass(40, clock, client)
         use()
     assert names(client) == {"cache"}
+
+
+def test_a_load_keeps_its_cache_while_it_checks_the_file(client, clock, tmp_path):
+    (source := filled(create(client, "kv", "source"))).save(path := tmp_path / "file")
+    cache = create(client, "kv", idle_seconds=60)
+    cache.load(path, progress=lambda *_: let_pass(25, clock, client))
+    np.testing.assert_array_equal(contents(cache), contents(source))
 
 
 def test_exist_ok_sets_the_idle_time_only_if_it_gives_one(client):
@@ -223,3 +231,18 @@ def test_the_metrics_have_each_caches_size_and_last_use(server, client, clock):
     assert listed == pytest.approx([5000, 0], abs=60)
     caches["b"].delete()
     assert 'cache="b"' not in page(server.metrics_url)[1]
+
+
+@pytest.mark.parametrize("shows_names", [False, True])
+def test_a_server_with_a_token_names_its_caches_in_the_metrics_only_if_told(
+    serve, tmp_path, shows_names
+):
+    (tokens := tmp_path / "tokens").write_text("t" * 16)
+    with (
+        serve(token_file=tokens, metrics_cache_names=shows_names) as server,
+        Client(server.address, token_file=tokens) as client,
+    ):
+        cache = create(client, "compressor", "private")
+        label = "private" if shows_names else str(cache.info.epoch)
+        assert metric(server, "mqa_cache_size_bytes", cache=label) == contents(cache).nbytes
+        assert ("private" in page(server.metrics_url)[1]) == shows_names

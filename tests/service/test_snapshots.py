@@ -57,6 +57,20 @@ def saved(client, path):
     return cache
 
 
+def parts_of(path):
+    with safe_open(path, "numpy") as file:
+        return load_file(path), file.metadata()
+
+
+def rewrite(path, change):
+    """`change` edits the header, and returns the new data."""
+    whole = path.read_bytes()
+    end = 8 + int.from_bytes(whole[:8], "little")
+    data = change(header := json.loads(whole[8:end]), whole[end:])
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
 def assert_refused(cache, path, message, **options):
     with pytest.raises(InvalidArgument, match=message):
         cache.load(path, **options)
@@ -101,9 +115,17 @@ def test_chosen_blocks_go_to_their_targets_and_no_others_change(
     assert (reports[0], reports[-1]) == ((0, total), (total, total))
 
 
-def test_a_v4_sequence_goes_on_in_another_server(client, other):
+@pytest.mark.parametrize("through_file", [False, True])
+def test_a_v4_sequence_goes_on_in_another_server_only_where_it_ended(
+    client, other, path, through_file
+):
     def moved(cache):
-        cache.copy_to(copy := other.create_cache_like(cache.info))
+        copy = other.create_cache_like(cache.info)
+        if through_file:
+            cache.save(path)
+            copy.load(path)
+        else:
+            cache.copy_to(copy)
         return copy
 
     layer, given = (model := Model(client)).layers[1], spans(6, 6, 3)
@@ -112,15 +134,52 @@ def test_a_v4_sequence_goes_on_in_another_server(client, other):
         replace(x, cache=moved(x.cache), state=moved(x.state))
         for x in (layer.compressor, layer.indexer)
     )
-    layer.assert_right(moved(model.window).v4_attend(**layer.call(given), **batch_of(given)), given)
+    window, late = moved(model.window), spans(7, 7)
+    with pytest.raises(InvalidArgument, match="that block holds positions 0 to 5"):
+        window.v4_attend(**layer.call(late), **batch_of(late))
+    layer.assert_right(window.v4_attend(**layer.call(given), **batch_of(given)), given)
+
+
+def test_a_compressors_positions_stay_with_their_blocks(linked, path, monkeypatch):
+    source, target = (create(linked, "compressor", name) for name in ("source", "target"))
+    for cache in (source, target):
+        monkeypatch.setattr(cache, "info", replace(cache.info, blocks_per_transfer=2))
+    held, every = np.arange(36, dtype=np.int32).reshape(3, 6, 2), {"block_ids": range(6)}
+    for layer, blocks in enumerate(contents(source)):
+        source.import_blocks(layer=layer, **every, blocks=blocks, positions=held[layer])
+    source.save(path, block_ids=[5, 0, 3])
+    target.load(path, block_ids=[1, 2, 4])
+    found, expected = np.empty_like(held), np.zeros_like(held)
+    for layer in range(3):
+        target.export_blocks(layer=layer, **every, out_positions=found[layer])
+    expected[:, [1, 2, 4]] = held[:, [5, 0, 3]]
+    np.testing.assert_array_equal(found, expected)
+
+    tensors, header = parts_of(path)
+    parts = [tensors[name] for name in ("block_ids", "blocks", "positions")]
+    assert tensors["checksum"] == zlib.crc32(b"".join([header["description"].encode(), *parts]))
+    save_file(tensors | {"positions": tensors["positions"] + 1}, path, header)
+    assert_refused(target, path, "is damaged")
+
+
+def test_bad_positions_are_refused(client):
+    state, kv = (create(client, kind, kind) for kind in ("compressor", "kv"))
+    one = {"layer": 0, "block_ids": [0]}
+    for cache, positions, message in [
+        (state, [[0, 1], [0, 1]], r"positions is int64 \[2, 2\]; .* \[1, 2\]"),
+        (state, [[0, 2**31]], "it must be integers of 32 bits"),
+        (kv, [[0, 1]], "positions is set; it is for compressor caches"),
+    ]:
+        with pytest.raises(InvalidArgument, match=message):
+            cache.import_blocks(**one, blocks=cache.export_blocks(**one), positions=positions)
+    with pytest.raises(InvalidArgument, match="out_positions is set; it is for compressor"):
+        kv.export_blocks(**one, out_positions=np.empty((1, 2), np.int32))
 
 
 def test_the_file_is_as_the_manual_describes_it(saved, path):
     notes = {"tokens": "[1, 2]", 'a "key"\n': "é\ud800"}
     saved.save(path, block_ids=[4, 1], metadata=notes)
-    tensors = load_file(path)
-    with safe_open(path, "numpy") as file:
-        header = file.metadata()
+    tensors, header = parts_of(path)
     np.testing.assert_array_equal(tensors["blocks"], contents(saved)[:, [4, 1]], strict=True)
     assert (tensors["block_ids"].tolist(), header["mqa_snapshot_version"]) == ([4, 1], "1")
     parts = header["description"].encode(), tensors["block_ids"], tensors["blocks"]
@@ -157,8 +216,8 @@ def test_an_index_snapshot_loads_into_the_other_layout(client, path):
         ("kv", {"dtype": "fp8_e4m3fnuz"}, "dtype='fp8_e4m3fn'.* cannot be read as .*fnuz"),
         ("kv", FP8 | {"layout": "shuffled"}, "layout='plain'.* cannot be read as .*'shuffled'"),
         ("kv", FP8 | {"layers": 4}, "has layers=3; 'cache' has 4"),
-        ("kv", FP8 | {"k_descale": [1, 2, 4]}, "k_descale of 3.0 in layer 2; .* created with 4.0"),
-        ("kv", FP8, "k_descale of 2.0 in layer 1; 'cache' was created with none"),
+        ("kv", FP8 | {"k_descale": [1, 2, 4]}, "k_descale of 3.0; layer 2 .* created with 4.0"),
+        ("kv", FP8, "k_descale of 2.0; layer 1 of 'cache' was created with none"),
         ("kv", FP8 | {"k_descale": [1, 2, 3], "num_blocks": 4}, "block 4 cannot keep its id"),
     ],
 )
@@ -210,16 +269,54 @@ def test_a_file_that_is_cut_short_or_damaged_anywhere_is_refused(client, saved, 
         (lambda tensors, _: tensors.pop("checksum"), "its tensors must be"),
         (
             lambda tensors, _: tensors.update(blocks=tensors["blocks"][1:]),
-            r"its blocks are .*\[2, 2",
+            r"its 'blocks' is .*\[2, 2",
         ),
     ],
 )
 def test_another_kind_of_file_is_refused(client, saved, path, change, message):
-    with safe_open(path, "numpy") as file:
-        tensors, header = load_file(path), file.metadata()
+    tensors, header = parts_of(path)
     change(tensors, header)
     save_file(tensors, path, header or None)
     assert_refused(client.create_cache_like(saved.info, "target"), path, message)
+
+
+def test_blocks_without_scales_are_refused_by_a_cache_with_some(client, saved, path):
+    filled(create(client, "kv", "unscaled", **FP8)).save(path)
+    target = client.create_cache_like(saved.info, "target")
+    assert_refused(target, path, "has no k_descale; layer 1 of 'target' was created with 2.0")
+
+
+def test_the_tensors_may_lie_in_any_order(client, saved, path):
+    def blocks_first(header, data):
+        start, size = header["blocks"]["data_offsets"][0], len(data)
+        for name in ("block_ids", "checksum"):
+            header[name]["data_offsets"] = [x + size - start for x in header[name]["data_offsets"]]
+        header["blocks"]["data_offsets"] = [0, size - start]
+        return data[start:] + data[:start]
+
+    rewrite(path, blocks_first)
+    (target := client.create_cache_like(saved.info, "target")).load(path, verify=False)
+    np.testing.assert_array_equal(contents(target)[:, [4, 1]], contents(saved)[:, [4, 1]])
+
+
+def test_an_error_quotes_no_control_characters_of_the_file(saved, path):
+    rewrite(path, lambda header, data: header["blocks"].update(dtype="\x1b[2J\n" * 999) or data)
+    with pytest.raises(InvalidArgument, match="is no safetensors file") as refusal:
+        snapshot_info(path)
+    assert str(refusal.value).isprintable()
+    assert len(str(refusal.value)) < 1000
+
+
+def test_a_file_that_is_overwritten_after_its_check_is_not_loaded(client, saved, path):
+    def overwrite(done, total):
+        if done == total // 2:
+            path.write_bytes(path.read_bytes()[:-1] + b"!")
+
+    os.utime(path, (0, 0))  # A file system's clock may be coarser than this test.
+    target = client.create_cache_like(saved.info, "target")
+    with pytest.raises(OSError, match="was changed while it was being read"):
+        target.load(path, progress=overwrite)
+    assert not contents(target).any()
 
 
 def test_a_load_keeps_to_its_file_when_a_save_replaces_it(client, saved, path):

@@ -1,11 +1,13 @@
 """The calls that a cache of any family has."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Integral
 
 import numpy as np
 
 from mqa_client.blocks import (
     Blocks,
+    check_descales,
     check_dtype,
     check_kind,
     check_label,
@@ -68,6 +70,7 @@ def import_blocks(
     layout: IndexLayout | None = None,
     block_format_version: int = 1,
     descales: Mapping[str, float] | None = None,
+    positions: TensorLike | None = None,
     timeout: float | None = None,
 ) -> Call[None]:
     """Overwrites whole blocks, in as many requests as their size takes.
@@ -78,6 +81,8 @@ def import_blocks(
         spec, block_format_version, descales: those of the export, for bytes that have lost
             their label. Without a label or these, bytes are taken to be of the cache's own kind.
         layout: for an index cache, the layout that bare bytes are in, if it is not the cache's.
+        positions: for a compressor cache, the export's `out_positions`. Without them, the server
+            cannot check where the blocks' next step starts.
     """
     # Checked here too, because the server could refuse a later request only after the earlier ones.
     ids = checked_ids("block_ids", block_ids, self.info, distinct=True)
@@ -89,7 +94,7 @@ def import_blocks(
         spec = spec or label.spec
         check_label("blocks", blocks, spec)
         block_format_version = label.version if block_format_version == 1 else block_format_version
-        descales = descales or dict(label.descales)
+        descales = dict(label.descales) or descales or {}
     if spec is not None:
         check_kind("blocks", spec, own, any_layout=family.converts_layouts)
         check_kind("blocks", spec, in_layout(spec, layout))
@@ -99,6 +104,11 @@ def import_blocks(
     if not isinstance(descales, Mapping | None):
         raise InvalidArgument(f"descales is {descales!r}; it must be those of an export")
     scales = descales_message(descales or {})
+    # The server checks them too, unless it is too old. It also says what is wrong with a layer.
+    if descales is not None and isinstance(layer, Integral) and 0 <= layer < self.info.layers:
+        found = {field.name: values[0] for field, values in scales.ListFields()}
+        check_descales("blocks", found, self.info, layer)
+    held = None if positions is None else _checked_positions(positions, len(ids))
     if data.shape[:1] != ids.shape or data.nbytes != len(ids) * size:
         raise InvalidArgument(
             f"blocks is {data.dtype} {list(data.shape)}; "
@@ -115,6 +125,8 @@ def import_blocks(
             block_format_version=block_format_version,
             descales=scales,
         )
+        if held is not None:
+            request.positions.extend(held[chunk].ravel().tolist())
         return Rpc(request, timeout, {"blocks": flat_bytes(data[chunk]).reshape(-1, size)})
 
     yield _in_chunks(self, len(ids), rpc)
@@ -127,6 +139,7 @@ def export_blocks(
     block_ids: TensorLike,
     layout: IndexLayout | None = None,
     out: Array | None = None,
+    out_positions: Array | None = None,
     timeout: float | None = None,
 ) -> Call[Blocks]:
     """Reads whole blocks as uint8 `[n, info.block_bytes]`, in as many requests as that takes.
@@ -135,10 +148,12 @@ def export_blocks(
         layout: for an index cache, the layout to return, if it is not the cache's.
         out: a contiguous array of that dtype and shape to fill, which saves the page faults of a
             new one. The result is a view of it, with the label.
+        out_positions: for a compressor cache, an int32 array `[n, 2]` to fill with the first
+            position that each block holds, and the one after its last.
     """
     ids = checked_ids("block_ids", block_ids, self.info, distinct=False)
     shape = len(ids), self.info.block_bytes
-    blocks = np.empty(shape, np.uint8) if out is None else _checked_out(out, shape)
+    blocks = np.empty(shape, np.uint8) if out is None else _checked_out("out", out, np.uint8, shape)
 
     def rpc(chunk: slice) -> Rpc:
         request = build(
@@ -146,8 +161,16 @@ def export_blocks(
         )
         return Rpc(request, timeout, {}, into=blocks[chunk].reshape(-1))
 
-    yield _in_chunks(self, len(ids), rpc)
-    spec, descales = in_layout(self.info.spec, layout), descales_of(self.info, layer)
+    if out_positions is None:
+        yield _in_chunks(self, len(ids), rpc)
+    else:
+        if not self.info.spec._holds_state:
+            raise InvalidArgument("out_positions is set; it is for compressor caches")
+        positions = _checked_out("out_positions", out_positions, np.int32, (len(ids), 2))
+        for chunk in _spans(self, len(ids)):  # One at a time, to get their replies.
+            reply, _ = yield rpc(chunk)
+            positions[chunk] = np.reshape(reply.positions, (-1, 2))
+    spec, descales = in_layout(self.info.spec, layout), descales_of(self.info.descales, layer)
     return Blocks(blocks, spec, self.info.block_format_version, descales=descales)
 
 
@@ -194,21 +217,35 @@ class AsyncCache(Resident):
     delete = awaitable(delete)
 
 
-def _checked_out(out: object, shape: tuple[int, int]) -> Array:
-    wanted = f"it must be a writable, contiguous NumPy array of uint8 {list(shape)}"
+def _checked_positions(given: TensorLike, count: int) -> Array:
+    positions = as_array("positions", given)
+    is_int32 = positions.dtype.kind in "iu" and (positions == positions.astype(np.int32)).all()
+    if not is_int32 or positions.shape != (count, 2):
+        raise InvalidArgument(
+            f"positions is {positions.dtype} {list(positions.shape)}; "
+            f"it must be integers of 32 bits, [{count}, 2]"
+        )
+    return positions
+
+
+def _checked_out(name: str, out: object, dtype: type, shape: tuple[int, int]) -> Array:
+    wanted = f"it must be a writable, contiguous NumPy array of {dtype.__name__} {list(shape)}"
     if not isinstance(out, np.ndarray):
-        raise InvalidArgument(f"out is a {type(out).__name__}; {wanted}")
-    if (out.dtype, out.shape) != (np.uint8, shape):
-        raise InvalidArgument(f"out is {out.dtype} {list(out.shape)}; {wanted}")
+        raise InvalidArgument(f"{name} is a {type(out).__name__}; {wanted}")
+    if (out.dtype, out.shape) != (dtype, shape):
+        raise InvalidArgument(f"{name} is {out.dtype} {list(out.shape)}; {wanted}")
     if not (out.flags.writeable and out.flags.c_contiguous):
         fault = "strided" if out.flags.writeable else "read-only"
-        raise InvalidArgument(f"out is {fault}; {wanted}")
+        raise InvalidArgument(f"{name} is {fault}; {wanted}")
     return np.asarray(out)
 
 
-def _in_chunks(cache: Resident, blocks: int, rpc: Callable[[slice], Rpc]) -> Rpc | Iterator[Rpc]:
-    """At least one request, so that even an empty transfer detects a stale handle."""
+def _spans(cache: Resident, blocks: int) -> list[slice]:
+    """One for each request. There is always one, so that an empty transfer finds a stale handle."""
     step = cache.info.blocks_per_transfer
-    if blocks <= step:
-        return rpc(slice(None))
-    return (rpc(slice(first, first + step)) for first in range(0, blocks, step))
+    return [slice(first, first + step) for first in range(0, blocks or 1, step)]
+
+
+def _in_chunks(cache: Resident, blocks: int, rpc: Callable[[slice], Rpc]) -> Rpc | Iterator[Rpc]:
+    spans = _spans(cache, blocks)
+    return map(rpc, spans) if len(spans) > 1 else rpc(spans[0])

@@ -71,6 +71,21 @@ def parse(description: str, block_ids: Array) -> SnapshotInfo:
     return info
 
 
+def tensor_types(cache: CacheInfo | SnapshotInfo, count: int) -> dict[str, tuple[str, list[int]]]:
+    """The dtype and shape of each tensor in a snapshot of so many blocks, in the file's order."""
+    return {
+        "block_ids": ("I64", [count]),
+        "checksum": ("U32", [1]),
+        **({"positions": ("I32", [cache.layers, count, 2])} if cache.spec._holds_state else {}),
+        "blocks": ("U8", [cache.layers, count, cache.block_bytes]),
+    }
+
+
 def first_checksum(description: str, block_ids: Array) -> int:
     """The CRC-32 of what comes before the blocks."""
     return zlib.crc32(np.asarray(block_ids, "<i8").tobytes(), zlib.crc32(description.encode()))
+
+
+def last_checksum(so_far: int, positions: Array | None) -> int:
+    """The CRC-32 of everything, given that up to the end of the blocks."""
+    return so_far if positions is None else zlib.crc32(positions.astype("<i4").tobytes(), so_far)

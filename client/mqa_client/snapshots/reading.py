@@ -4,6 +4,7 @@ The safetensors library checks the file and reads its header. The blocks are rea
 library would end up with all of them in the process's memory.
 """
 
+import json
 import os
 import zlib
 from collections.abc import Iterator
@@ -21,7 +22,9 @@ from mqa_client.snapshots.description import (
     VERSION_KEY,
     SnapshotInfo,
     first_checksum,
+    last_checksum,
     parse,
+    tensor_types,
 )
 from mqa_client.wire.tensors import Array
 
@@ -45,18 +48,21 @@ class Reader:
     """Call `read` for each layer's blocks in order. `rewind` starts again."""
 
     def __init__(self, file: BufferedReader) -> None:
-        self._file = file
+        self._file, self._stamp = file, _stamp(file)
         self.subject = f"the snapshot {file.name!r}"
         try:
             # By its descriptor, because a save may give the name to another file at any time.
             with safe_open(f"/dev/fd/{file.fileno()}", "numpy") as contents:
                 self._read_header(contents)
         except SafetensorError as error:
-            reason = f"it was cut short, or is no safetensors file ({error})"
+            # The library's message quotes the file, which may hold anything.
+            reason = f"it was cut short, or is no safetensors file ({str(error)[:200]!r})"
             raise InvalidArgument(f"{self.subject} cannot be used: {reason}") from None
         except InvalidArgument as error:
             raise InvalidArgument(f"{self.subject} cannot be used: {error}") from None
-        self._blocks_at = os.fstat(file.fileno()).st_size - self.info.nbytes
+        file.seek(0)
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        self._blocks_at = file.tell() + header["blocks"]["data_offsets"][0]
         self.rewind()
 
     def rewind(self) -> None:
@@ -64,8 +70,8 @@ class Reader:
         self._checksum = self._first_checksum
 
     def read(self, blocks: Array) -> None:
-        if self._file.readinto(blocks.data) != blocks.nbytes:
-            raise InvalidArgument(f"{self.subject} was cut short while it was being read")
+        if self._file.readinto(blocks.data) != blocks.nbytes or _stamp(self._file) != self._stamp:
+            raise OSError(f"{self.subject} was changed while it was being read")
 
     def read_and_sum(self, blocks: Array) -> None:
         self.read(blocks)
@@ -73,10 +79,10 @@ class Reader:
 
     def check_sum(self) -> None:
         """After `read_and_sum` has had all blocks."""
-        if self._checksum != self._stored_checksum:
+        if (found := last_checksum(self._checksum, self.positions)) != self._stored_checksum:
             raise InvalidArgument(
                 f"{self.subject} is damaged: its checksum is {self._stored_checksum:08x}, "
-                f"and its contents give {self._checksum:08x}"
+                f"and its contents give {found:08x}"
             )
 
     def _read_header(self, contents: Any) -> None:
@@ -87,15 +93,26 @@ class Reader:
         tensors = {name: contents.get_slice(name) for name in contents.keys()}  # noqa: SIM118
         types = {name: (x.get_dtype(), x.get_shape()) for name, x in sorted(tensors.items())}
         match types:
-            case {"block_ids": ("I64", [count]), "checksum": ("U32", [1])} if len(types) == 3:
+            case {"block_ids": ("I64", [count]), "checksum": _, "blocks": _}:
                 ids, description = contents.get_tensor("block_ids"), header.get(DESCRIPTION_KEY, "")
             case _:
                 raise InvalidArgument("its tensors must be block_ids, checksum and blocks")
-        self.info = info = parse(description, ids)
-        if types.get("blocks") != (wanted := ("U8", [info.layers, count, info.block_bytes])):
-            raise InvalidArgument(f"its blocks are {types.get('blocks')}; they must be {wanted}")
+        self.info = parse(description, ids)
+        wanted = tensor_types(self.info, count)
+        for name, found_type in types.items():
+            if found_type != (wanted_type := wanted.get(name, "absent")):
+                raise InvalidArgument(
+                    f"its {name[:40]!r} is {found_type}; it must be {wanted_type}"
+                )
+        self.positions = contents.get_tensor("positions") if "positions" in types else None
         self._first_checksum = first_checksum(description, ids)
         self._stored_checksum = int(contents.get_tensor("checksum")[0])
+
+
+def _stamp(file: BufferedReader) -> tuple[int, int]:
+    """It changes if a program writes to the file in place, as `cp` does."""
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mqa_client.blocks import check_descales, check_kind, checked_ids
+from mqa_client.blocks import check_descales, check_kind, checked_ids, descales_of
 from mqa_client.errors import InvalidArgument
 from mqa_client.handles import Resident
 from mqa_client.results import CacheInfo
@@ -43,11 +43,12 @@ def save(
         timeout: for each chunk of 64 MiB, not for the whole.
     """
     ids = _chosen(self.info, block_ids)
+    positions = _empty_positions(self.info, len(ids))
     with writing(as_path(path), self.info, ids, {} if metadata is None else metadata) as writer:
         for chunk in _chunks(self.info, len(ids), progress):
-            yield _exporting(self, ids, chunk, timeout)
+            yield _exporting(self, ids, positions, chunk, timeout)
             yield partial(writer.write, chunk.blocks)
-        yield writer.commit
+        yield partial(writer.commit, positions)
 
 
 def load(
@@ -74,11 +75,12 @@ def load(
         if verify:
             for chunk in _chunks(saved, count, _of_pass(progress, 0, passes)):
                 yield partial(reader.read_and_sum, chunk.blocks)
+                yield _touching(self, timeout)  # This pass may outlast the cache's idle time.
             reader.check_sum()
             reader.rewind()
         for chunk in _chunks(saved, count, _of_pass(progress, passes - 1, passes)):
             yield partial(reader.read, chunk.blocks)
-            yield _importing(self, ids, chunk, saved, timeout)
+            yield _importing(self, ids, reader.positions, chunk, saved, timeout)
     return saved
 
 
@@ -104,9 +106,10 @@ def copy_to(
     ids = _chosen(self.info, block_ids)
     _check_fit(f"the cache {self.info.name!r}", self.info, target)
     places = _targets("target_ids", target_ids, ids, target.info)
+    positions = _empty_positions(self.info, len(ids))
     for chunk in _chunks(self.info, len(ids), progress):
-        yield _exporting(self, ids, chunk, timeout)
-        yield _importing(target, places, chunk, self.info, timeout)
+        yield _exporting(self, ids, positions, chunk, timeout)
+        yield _importing(target, places, positions, chunk, self.info, timeout)
 
 
 class _Chunk(NamedTuple):
@@ -115,6 +118,14 @@ class _Chunk(NamedTuple):
     """Of the list of block ids."""
     blocks: Array
     """The buffer for them, which the next chunk reuses."""
+
+    def part_of(self, positions: Array | None) -> Array | None:
+        return None if positions is None else positions[self.layer, self.span]
+
+
+def _empty_positions(cache: CacheInfo, count: int) -> Array | None:
+    """For those that a compressor cache's blocks hold."""
+    return np.empty((cache.layers, count, 2), np.int32) if cache.spec._holds_state else None
 
 
 def _chunks(source: Source, count: int, progress: Progress | None) -> Iterator[_Chunk]:
@@ -137,17 +148,30 @@ def _of_pass(progress: Progress | None, earlier: int, passes: int) -> Progress |
     return lambda done, total: progress(earlier * total + done, passes * total)
 
 
-def _exporting(cache: Any, ids: Array, chunk: _Chunk, timeout: float | None) -> partial[Any]:
+def _touching(cache: Any, timeout: float | None) -> partial[Any]:
+    return partial(cache.touch, timeout=timeout)
+
+
+def _exporting(
+    cache: Any, ids: Array, positions: Array | None, chunk: _Chunk, timeout: float | None
+) -> partial[Any]:
     place = {"layer": chunk.layer, "block_ids": ids[chunk.span]}
-    return partial(cache.export_blocks, **place, out=chunk.blocks, timeout=timeout)
+    outs = {"out": chunk.blocks, "out_positions": chunk.part_of(positions)}
+    return partial(cache.export_blocks, **place, **outs, timeout=timeout)
 
 
 def _importing(
-    cache: Any, ids: Array, chunk: _Chunk, source: Source, timeout: float | None
+    cache: Any,
+    ids: Array,
+    positions: Array | None,
+    chunk: _Chunk,
+    source: Source,
+    timeout: float | None,
 ) -> partial[Any]:
     place = {"layer": chunk.layer, "block_ids": ids[chunk.span]}
     label = {"spec": source.spec, "block_format_version": source.block_format_version}
-    return partial(cache.import_blocks, **place, **label, blocks=chunk.blocks, timeout=timeout)
+    contents = {"blocks": chunk.blocks, "positions": chunk.part_of(positions)}
+    return partial(cache.import_blocks, **place, **label, **contents, timeout=timeout)
 
 
 def _chosen(cache: CacheInfo, block_ids: TensorLike | None) -> Array:
@@ -177,4 +201,5 @@ def _check_fit(subject: str, source: Source, target: Resident) -> None:
     for name in ("layers", "block_format_version", "block_bytes"):
         if (found := getattr(source, name)) != (wanted := getattr(ours, name)):
             raise InvalidArgument(f"{subject} has {name}={found}; {ours.name!r} has {wanted}")
-    check_descales(subject, source.descales, ours)
+    for layer in range(ours.layers):
+        check_descales(subject, descales_of(source.descales, layer), ours, layer)

@@ -1,6 +1,7 @@
 """Writes a snapshot. The safetensors library cannot: it needs all of a file's bytes in memory."""
 
 import json
+import math
 import os
 import secrets
 import shutil
@@ -9,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from mqa_client.errors import InvalidArgument
 from mqa_client.results import CacheInfo
@@ -19,6 +20,8 @@ from mqa_client.snapshots.description import (
     VERSION_KEY,
     describe,
     first_checksum,
+    last_checksum,
+    tensor_types,
 )
 from mqa_client.wire.tensors import Array
 
@@ -30,25 +33,28 @@ _CHECKSUM = struct.Struct("<I")
 class Writer:
     """Give `write` each layer's blocks in order, and then call `commit`."""
 
-    def __init__(self, file: BinaryIO, target: Path, start: bytes, checksum: int) -> None:
-        """`start` is the header and the block ids."""
+    def __init__(self, file: BinaryIO, target: Path, start: bytes, gap: int, checksum: int) -> None:
+        """`start` is the header and the block ids. `commit` fills the `gap` that follows them."""
         self._file = file
         self._target = target
         self._checksum = checksum
-        self._checksum_at = file.write(start)
-        file.write(bytes(_CHECKSUM.size))
+        self._gap_at = len(start)
+        with _naming(target):
+            file.write(start + bytes(gap))
 
     def write(self, blocks: Array) -> None:
         with _naming(self._target):
             self._file.write(blocks.data)
         self._checksum = zlib.crc32(blocks.data, self._checksum)
 
-    def commit(self) -> None:
+    def commit(self, positions: Array | None) -> None:
         """The file is on the disk before it takes the name, so a crash cannot leave half of it."""
         file = self._file
         with _naming(self._target):
-            file.seek(self._checksum_at)
-            file.write(_CHECKSUM.pack(self._checksum))
+            file.seek(self._gap_at)
+            file.write(_CHECKSUM.pack(last_checksum(self._checksum, positions)))
+            if positions is not None:
+                file.write(positions.astype("<i4").tobytes())
             file.flush()
             os.fsync(file.fileno())
             os.replace(file.name, self._target)
@@ -62,7 +68,9 @@ def writing(
 ) -> Iterator[Writer]:
     """Whatever is at `path` stays as it is until the writer commits."""
     description = describe(cache, _checked(metadata))
-    start = _header(description, cache, len(ids)) + ids.astype("<i8").tobytes()
+    tensors = _tensors(cache, len(ids))
+    start = _header(description, tensors) + ids.astype("<i8").tobytes()
+    gap = tensors["blocks"]["data_offsets"][0] - tensors["checksum"]["data_offsets"][0]
     target = Path(os.path.realpath(path))  # A symbolic link keeps pointing at the snapshot.
     partial = target.parent / f".mqa-{secrets.token_hex(8)}.partial"
     with _naming(path):
@@ -70,7 +78,7 @@ def writing(
     try:
         with suppress(OSError):  # There may be no old file, or no modes on this file system.
             shutil.copymode(target, partial)
-        yield Writer(file, target, start, first_checksum(description, ids))
+        yield Writer(file, target, start, gap, first_checksum(description, ids))
     finally:
         with suppress(OSError):  # On a full disk, it fails like the write that brought us here.
             file.close()
@@ -97,18 +105,18 @@ def _checked(metadata: object) -> dict[str, str]:
     return dict(metadata)
 
 
-def _header(description: str, cache: CacheInfo, count: int) -> bytes:
-    ids_end = 8 * count
-    blocks_at = ids_end + _CHECKSUM.size
-    blocks_end = blocks_at + cache.layers * count * cache.block_bytes
-    shape = [cache.layers, count, cache.block_bytes]
-    entries = {
-        "__metadata__": {VERSION_KEY: str(VERSION), DESCRIPTION_KEY: description},
-        "block_ids": {"dtype": "I64", "shape": [count], "data_offsets": [0, ids_end]},
-        "checksum": {"dtype": "U32", "shape": [1], "data_offsets": [ids_end, blocks_at]},
-        "blocks": {"dtype": "U8", "shape": shape, "data_offsets": [blocks_at, blocks_end]},
-    }
-    text = json.dumps(entries).encode()
+def _tensors(cache: CacheInfo, count: int) -> dict[str, Any]:
+    """Their entries in the header."""
+    entries, end = {}, 0
+    for name, (dtype, shape) in tensor_types(cache, count).items():
+        start, end = end, end + math.prod(shape) * int(dtype[1:]) // 8
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    return entries
+
+
+def _header(description: str, tensors: dict[str, Any]) -> bytes:
+    metadata = {VERSION_KEY: str(VERSION), DESCRIPTION_KEY: description}
+    text = json.dumps({"__metadata__": metadata, **tensors}).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
         raise InvalidArgument(

@@ -519,7 +519,7 @@ class WriteResponse(_message.Message):
     def __init__(self, timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
 class ImportBlocksRequest(_message.Message):
-    __slots__ = ("cache", "block_ids", "blocks", "layout", "block_format_version", "fence", "spec", "descales")
+    __slots__ = ("cache", "block_ids", "blocks", "layout", "block_format_version", "fence", "spec", "descales", "positions")
     CACHE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -528,6 +528,7 @@ class ImportBlocksRequest(_message.Message):
     FENCE_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     DESCALES_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
     cache: CacheLayer
     block_ids: Tensor
     blocks: Tensor
@@ -536,7 +537,8 @@ class ImportBlocksRequest(_message.Message):
     fence: Fence
     spec: CacheSpec
     descales: Descales
-    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., blocks: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ..., block_format_version: _Optional[int] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., descales: _Optional[_Union[Descales, _Mapping]] = ...) -> None: ...
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., blocks: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ..., block_format_version: _Optional[int] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., descales: _Optional[_Union[Descales, _Mapping]] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ImportBlocksResponse(_message.Message):
     __slots__ = ("timings",)
@@ -555,16 +557,18 @@ class ExportBlocksRequest(_message.Message):
     def __init__(self, cache: _Optional[_Union[CacheLayer, _Mapping]] = ..., block_ids: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[_Union[Layout, str]] = ...) -> None: ...
 
 class ExportBlocksResponse(_message.Message):
-    __slots__ = ("blocks", "timings", "spec", "descales")
+    __slots__ = ("blocks", "timings", "spec", "descales", "positions")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     DESCALES_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
     blocks: Tensor
     timings: Timings
     spec: CacheSpec
     descales: Descales
-    def __init__(self, blocks: _Optional[_Union[Tensor, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., descales: _Optional[_Union[Descales, _Mapping]] = ...) -> None: ...
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, blocks: _Optional[_Union[Tensor, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., spec: _Optional[_Union[CacheSpec, _Mapping]] = ..., descales: _Optional[_Union[Descales, _Mapping]] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class CopyBlocksRequest(_message.Message):
     __slots__ = ("handle", "layer", "source_ids", "target_ids", "fence")

@@ -90,6 +90,8 @@ def _transfers(cache):
     descales = {field.name: values[1:] for field, values in cache.descales.ListFields()}
     yield pb.ImportBlocksRequest(cache=layer, fence=fence, **moved)
     yield pb.ImportBlocksRequest(cache=layer, spec=cache.spec, descales=descales, **moved)
+    if cache.spec.HasField("compressor"):
+        yield pb.ImportBlocksRequest(cache=layer, positions=[3, 9] * len(ids), **moved)
     yield pb.ExportBlocksRequest(cache=layer, **tensors(block_ids=ids))
     yield pb.CopyBlocksRequest(
         handle=cache.handle, fence=fence, **tensors(source_ids=ids, target_ids=[1, 3])

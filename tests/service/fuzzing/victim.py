@@ -125,7 +125,7 @@ class Victim:
         """As if they had been imported, so that a V4 step may start at any position."""
         for cache, layer in product(self._caches.values(), range(LAYERS)):
             if cache.positions is not None:
-                cache.positions.trust(layer, range(BLOCKS))
+                cache.positions.imported(layer, range(BLOCKS), ())
 
     def _judged(self, outcome):
         before, after = self._pristine, self._contents()
