@@ -28,6 +28,26 @@ class Reservation(NamedTuple):
                 yield from ((cache, ids) for cache in tables.caches)
 
 
+class ChangeGuard:
+    """Around each change. One that Ctrl-C cuts short could give a block to two sequences."""
+
+    is_half_done = False
+
+    def check(self) -> None:
+        if self.is_half_done:
+            raise MqaError(
+                "an interrupt left the block tables half changed; "
+                "start again with a new `Sequences`, or a new `attach`"
+            )
+
+    def __enter__(self) -> None:
+        self.check()
+        self.is_half_done = True
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self.is_half_done = error_type is not None
+
+
 class Ledger:
     def __init__(self, groups: list[Tables]) -> None:
         self.groups = groups
@@ -40,9 +60,11 @@ class Ledger:
         self.roster = Roster()
         self.publisher = Publisher()
         self.lock = threading.Lock()
+        self.changing = ChangeGuard()
         self._pid = os.getpid()
 
     def plan(self, new_tokens: Mapping[int, int]) -> tuple[Batch, list[Growth]]:
+        self.changing.check()
         batch = self.roster.batch(new_tokens)
         return batch, [tables.plan(batch) for tables in self.groups]
 
@@ -55,9 +77,10 @@ class Ledger:
         with self.lock:
             # Every group is planned before any grows, so that a refusal changes nothing.
             batch, growths = self.plan(new_tokens)
-            self.roster.in_step[batch.rows] = True
             planned = zip(self.groups, growths, strict=True)
-            return Reservation(batch, [(x, growth, x.grow(growth)) for x, growth in planned])
+            with self.changing:
+                self.roster.in_step[batch.rows] = True
+                return Reservation(batch, [(x, growth, x.grow(growth)) for x, growth in planned])
 
     def arguments(self, batch: Batch, cache: Any) -> dict[str, Array]:
         """For `cache.step`."""
@@ -73,7 +96,7 @@ class Ledger:
 
     def commit(self, reservation: Reservation) -> None:
         batch = reservation.batch
-        with self.lock:
+        with self.lock, self.changing:
             # First, because a window may give back blocks that this step has filled.
             self.publisher.commit(batch)
             for tables, growth, _ in reservation.changes:
@@ -83,6 +106,9 @@ class Ledger:
 
     def roll_back(self, reservation: Reservation) -> None:
         with self.lock:
-            for tables, growth, _ in reservation.changes:
-                tables.roll_back(reservation.batch, growth)
-            self.roster.in_step[reservation.batch.rows] = False
+            if self.changing.is_half_done:
+                return  # An error here would replace the interrupt.
+            with self.changing:
+                for tables, growth, _ in reservation.changes:
+                    tables.roll_back(reservation.batch, growth)
+                self.roster.in_step[reservation.batch.rows] = False

@@ -51,11 +51,11 @@ class Sequences:
             raise InvalidArgument(f"salt is {salt!r}; it must be text")
         salt_bytes = salt.encode(errors="surrogatepass")
         if tokens is None:
-            with self._ledger.lock:
+            with self._ledger.lock, self._ledger.changing:
                 return self._add(salt_bytes)[0]
         ids = token_ids(tokens)
         hashes = block_hashes(self._groups, ids, salt_bytes)
-        with self._ledger.lock:
+        with self._ledger.lock, self._ledger.changing:
             sequence, row = self._add(salt_bytes)
             self._roster.lengths[row] = length = adopt_prefix(row, hashes, max(len(ids) - 1, 0))
             self._ledger.publisher.expect(row, hashes, length)
@@ -82,10 +82,11 @@ class Sequences:
         """A new sequence with the same tokens. They share each block until one writes to it."""
         with self._ledger.lock:
             parent = self._roster.idle_row(sequence)
-            child, row = self._add(self._salts[sequence])
-            self._roster.lengths[row] = length = int(self._roster.lengths[parent])
-            for tables in self._groups:
-                tables.fork(parent, row, length)
+            with self._ledger.changing:
+                child, row = self._add(self._salts[sequence])
+                self._roster.lengths[row] = length = int(self._roster.lengths[parent])
+                for tables in self._groups:
+                    tables.fork(parent, row, length)
         return child
 
     def truncate(self, sequence: int, length: int) -> None:
@@ -101,14 +102,17 @@ class Sequences:
                         f"length is {length}; it must be 0, or from {least} to {current}, because "
                         f"{tables.caches[0]!r} has dropped earlier tokens (see speculative_tokens)"
                     )
-            self._truncate(row, length)
+            with self._ledger.changing:
+                self._truncate(row, length)
 
     def free(self, sequence: int) -> None:
         """Ends a sequence. Its blocks with known tokens can be reused until they are evicted."""
         with self._ledger.lock:
-            self._truncate(self._roster.idle_row(sequence), 0)
-            self._roster.remove(sequence)
-            del self._salts[sequence]
+            row = self._roster.idle_row(sequence)
+            with self._ledger.changing:
+                self._truncate(row, 0)
+                self._roster.remove(sequence)
+                del self._salts[sequence]
 
     def set_tokens(self, sequence: int, tokens: TensorLike) -> None:
         """Gives its token ids from position 0, so that `new` can reuse generated tokens too."""
