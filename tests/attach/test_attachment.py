@@ -1,7 +1,9 @@
 """What `attach` changes and gives back, what it refuses, and how it fails."""
 
+import gc
 from copy import copy
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,7 +18,9 @@ from mqa_client import (
     OutOfBlocks,
     ResourceExhausted,
     StaleHandle,
+    Unavailable,
 )
+from mqa_client.sequences import SequenceStep
 from mqa_client.transformers import attach
 from mqa_client.transport.blocking import BlockingTransport
 from tests.attach.models import left_padded, random_model
@@ -72,6 +76,50 @@ def test_a_server_with_room_for_only_the_first_cache_is_left_with_none(serve):
             attach(model, client)
         assert client.list_caches() == []
     assert state_of(model) == before
+
+
+def test_an_interrupt_before_a_creation_is_answered_leaves_no_cache(client, model, monkeypatch):
+    create = Client.create_kv_cache
+
+    def interrupted(*args, **kwargs):
+        create(*args, **kwargs)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Client, "create_kv_cache", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        attach(model, client)
+    assert client.list_caches() == []
+
+
+def test_a_detach_that_fails_can_be_repeated(client, monkeypatch):
+    model = random_model("gpt_oss")
+    before, attachment = state_of(model), attach(model, client)
+    with monkeypatch.context() as patch:
+        patch.setattr(BlockingTransport, "send", Mock(side_effect=Unavailable("no route")))
+        with pytest.raises(Unavailable):
+            attachment.detach()
+    assert state_of(model) == before
+    attachment.detach()
+    assert client.list_caches() == []
+
+
+def test_a_step_that_an_interrupt_leaves_open_fails_no_other_batch(client, model, monkeypatch):
+    with attach(model, client):
+        logits = model(TOKENS).logits
+        with monkeypatch.context() as patch:
+            patch.setattr(SequenceStep, "__exit__", Mock(side_effect=KeyboardInterrupt))
+            with pytest.raises(KeyboardInterrupt):
+                model(TOKENS)
+        gc.collect()
+        assert torch.equal(model(TOKENS).logits, logits)
+
+
+def test_rows_can_be_chosen_by_a_list(client, model):
+    local = model(TOKENS).logits
+    with attach(model, client, format="float16"):
+        model(TOKENS[:, :3], past_key_values=(cache := DynamicCache()))
+        cache.batch_select_indices([1])
+        assert_close(model(TOKENS[1:, 3:], past_key_values=cache).logits, local[1:, 3:])
 
 
 def test_a_cache_that_the_server_has_lost_fails_the_pass_and_not_the_detach(client, model):
@@ -170,7 +218,7 @@ def test_sliding_layers_keep_only_their_window(client):
 
 
 @pytest.mark.parametrize(("model_type", "kept"), [("llama", 10), ("mistral", 0)])
-def test_a_pass_that_fails_in_a_later_chunk_is_taken_back_or_empties_the_cache(
+def test_a_pass_that_fails_in_a_later_chunk_is_taken_back_or_needs_a_reset(
     client, model_type, kept
 ):
     model, tokens = random_model(model_type), left_padded(300)["input_ids"]
@@ -186,6 +234,10 @@ def test_a_pass_that_fails_in_a_later_chunk_is_taken_back_or_empties_the_cache(
         model.model.norm.register_forward_hook(fail_the_third)
         with pytest.raises(RuntimeError, match="the third chunk"):
             model(tokens[:, 10:], past_key_values=cache)
+        if not kept:
+            with pytest.raises(MqaError, match=r"call the cache's reset\(\)"):
+                model(tokens[:, 10:], past_key_values=cache)
+            cache.reset()
         assert cache.get_seq_length() == kept
         assert_close(model(tokens[:, kept:], past_key_values=cache).logits, local[:, kept:])
 

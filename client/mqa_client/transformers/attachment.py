@@ -28,6 +28,7 @@ class Attachment:
         """Gives the model its own attention back, and deletes its caches from the server."""
         with self._pool.lock:
             self._undo.close()
+            self._pool.delete()  # In case an earlier call could not reach the server.
 
     def __enter__(self) -> Self:
         return self

@@ -1,12 +1,12 @@
 """What transformers sees of a batch whose keys are on the server."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from typing import Any, NoReturn
 
 import numpy as np
-from torch import Tensor, arange
+from torch import Tensor, arange, as_tensor
 from transformers import Cache, CacheLayerMixin, DynamicCache
 
 from mqa_client.errors import InvalidArgument, MqaError
@@ -53,6 +53,7 @@ class ServedLayer(CacheLayerMixin):  # type: ignore[misc]
         """Grows to `mask`, as the caller appends its new tokens. An error takes those back."""
         if not self.get_seq_length():
             self._replace([self.pool.sequences.new() for _ in mask], mask[:, :0])
+        self._take_back_failed_pass()
         past = mask[:, : self.get_seq_length()]
         if not np.array_equal(past, self.mask):
             self._check_only_ends_are_masked(past)
@@ -60,12 +61,25 @@ class ServedLayer(CacheLayerMixin):  # type: ignore[misc]
         try:
             yield
         except BaseException:
-            try:
-                self._truncate(past)
-            except InvalidArgument:  # A sliding window, or V4's state, has moved on too far.
-                self.reset()
+            with suppress(MqaError):  # The next pass reports it.
+                self._take_back_failed_pass()
             raise
         self.mask = mask
+
+    def lengths(self) -> Array:
+        """How many tokens the server has of each row."""
+        return np.array([*map(self.pool.sequences.length, self.sequences)])
+
+    def _take_back_failed_pass(self) -> None:
+        if np.array_equal(self.lengths(), self.mask.sum(axis=1)):
+            return
+        try:
+            self._truncate(self.mask)
+        except InvalidArgument as error:
+            raise MqaError(
+                "an earlier pass failed, and has gone too far to be taken back; "
+                "call the cache's reset(), and give the whole text again"
+            ) from error
 
     def _check_only_ends_are_masked(self, past: Array) -> None:
         """A second turn may mask the filler that `generate` put after a row's end token."""
@@ -100,7 +114,7 @@ class ServedLayer(CacheLayerMixin):  # type: ignore[misc]
         """A row that is chosen again is forked, so beams share their common blocks."""
         if not self.get_seq_length():
             return
-        rows = np.arange(len(self.mask))[indices.tolist()]
+        rows = np.arange(len(self.mask))[as_tensor(indices).tolist()]
         chosen: list[int] = []
         for sequence in (self.sequences[row] for row in rows):
             chosen.append(self.pool.sequences.fork(sequence) if sequence in chosen else sequence)

@@ -57,8 +57,7 @@ class ServedForward:
         mask = _on_host(attention_mask, (batch, past + inputs.shape[1]))
         is_real = mask[:, past:]
         with self._pool.lock, layer.extending(mask):
-            lengths = np.array([*map(self._pool.sequences.length, layer.sequences)])
-            positions = lengths[:, None] + is_real.cumsum(axis=1) - 1
+            positions = layer.lengths()[:, None] + is_real.cumsum(axis=1) - 1
             check_positions(position_ids, positions, is_real)
             packing = _Packing(is_real, inputs.device)
             chunks = self._run(

@@ -54,6 +54,8 @@ class Pool:
         """Held during a pass, so that threads take turns with the model."""
         self._prefix, self._idle_seconds = f"{prefix}-{uuid4().hex[:12]}", idle_seconds
         self._caches: list[Cache] = []
+        self._names: list[str] = []
+        """Of the caches to delete. One whose creation got no reply may exist too."""
         self._windows: dict[Cache, int] = {}
         self._ratios: dict[Cache, int] = {}
         self._released: list[int] = []
@@ -85,14 +87,17 @@ class Pool:
         )
 
     def _create(self, create: Callable[..., C], **spec: Any) -> C:
-        name = f"{self._prefix}-{len(self._caches)}"
+        self._names.append(name := f"{self._prefix}-{len(self._caches)}")
         self._caches.append(cache := create(name, **spec, idle_seconds=self._idle_seconds))
         return cache
 
     def delete(self) -> None:
-        while self._caches:
+        """If it fails, another call goes on where it stopped."""
+        self._caches.clear()
+        while self._names:
             with suppress(NotFound):  # The server has restarted, or has freed it as idle.
-                self._caches.pop().delete()
+                self.client.delete_cache(self._names[-1])
+            self._names.pop()
 
     @cached_property
     def sequences(self) -> Sequences:
@@ -125,4 +130,5 @@ class Pool:
 
     def _free_released(self) -> None:
         while self._released:
-            self.sequences.free(self._released.pop())
+            with suppress(InvalidArgument):  # An interrupt has left its step open.
+                self.sequences.free(self._released.pop())
