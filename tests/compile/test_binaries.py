@@ -55,7 +55,7 @@ def faults(chip, launch, binary):
     wants_buffers = chip.device.is_amd and launch.backend == "gluon" and launch.tile_within_block
     if wants_buffers and binary.pointer_loads:
         yield f"has {binary.pointer_loads} loads of the cache that are not buffer loads"
-    if launch.backend == "gluon" and binary.waterfalls:
+    if binary.waterfalls:
         yield f"has {binary.waterfalls} buffer loads that loop over the lanes"
 
 

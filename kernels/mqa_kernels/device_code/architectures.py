@@ -36,20 +36,6 @@ class Instruction(NamedTuple):
     taken: int
 
 
-# Triton 3.6 takes the address space's number, and 3.9 goes by `const`.
-_CONSTANT_INT32 = gl.constexpr(gl.pointer_type(gl.int32, 4, const=True))
-
-
-@gluon.jit
-def _constant_load(pointer: gl.tensor) -> gl.tensor:
-    """Through AMD's constant address space, and so into a scalar register, even between stores.
-
-    A buffer load whose base came by a vector register would loop over the lanes' values.
-    """
-    # The mask changes nothing, but keeps Triton 3.9 from folding the casts into one it refuses.
-    return gl.load((pointer.to(gl.int64) & -4).to(_CONSTANT_INT32))
-
-
 @dataclass(frozen=True)
 class Architecture:
     """Its name alone stands for it in Triton's cache."""
@@ -68,8 +54,6 @@ class Architecture:
     """`(a, b, addend)`"""
     load: Any = field(repr=False)
     """`(pointer, offsets)`, with offsets of 32 bits."""
-    load_scalar: Any = field(default=_constant_load, repr=False)
-    """`(pointer)`, for an int32 that the kernel does not change."""
     multiply_scaled: Any = field(default=None, repr=False)
     scale_layout: Any = field(default=None, repr=False)
     fp4_operand_depth: int = field(default=128, repr=False)
@@ -94,11 +78,6 @@ def constants(*values: object) -> list[Any]:
 @gluon.jit
 def _global_load(pointer: gl.tensor, offsets: gl.tensor) -> gl.tensor:
     return gl.load(pointer + offsets)
-
-
-@gluon.jit
-def _plain_load(pointer: gl.tensor) -> gl.tensor:
-    return gl.load(pointer)
 
 
 def _mma(warps: Warps, depth: int) -> Layout:
@@ -176,7 +155,6 @@ def _sm_90() -> Architecture:
         product=_mma,
         multiply=ampere.mma_v2,
         load=_global_load,
-        load_scalar=_plain_load,
     )
 
 

@@ -3,6 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from mqa_kernels.device_code.paging import load_constant
+
 
 @gluon.jit
 def axes(
@@ -20,7 +22,7 @@ def find_blocks(
 ) -> gl.tensor:
     """The block of each of a tile's keys, or one number if a tile lies within a block."""
     if LAYOUT.block_size % CONFIG.tile == 0:
-        block = CONFIG.layouts.arch.load_scalar(table + tile // (LAYOUT.block_size // CONFIG.tile))
+        block = load_constant(table + tile // (LAYOUT.block_size // CONFIG.tile))
     else:
         block = gl.load(table + (tile * CONFIG.tile + key) // LAYOUT.block_size)
     return block

@@ -2,6 +2,23 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
+
+# Triton 3.6 takes the address space's number, and 3.9 goes by `const`.
+_CONSTANT_INT32 = tl.constexpr(tl.pointer_type(tl.int32, 4, const=True))
+
+
+@triton.jit
+def load_constant(pointer: tl.tensor) -> tl.tensor:
+    """An int32 that the kernel does not change.
+
+    On AMD it comes through the constant address space, and so into a scalar register, even between
+    stores. A buffer load whose base came by a vector register would loop over the lanes' values.
+    """
+    if is_hip():
+        # The mask changes nothing, but keeps Triton 3.9 from folding the casts into one it refuses.
+        pointer = (pointer.to(tl.int64) & -4).to(_CONSTANT_INT32)
+    return tl.load(pointer)
 
 
 @triton.jit
@@ -11,7 +28,7 @@ def locate_tile(
     """The block (64-bit) of each key of a tile, and the key's place in it."""
     if BLOCK_SIZE % TILE == 0:
         TILES_PER_BLOCK: tl.constexpr = BLOCK_SIZE // TILE
-        block = tl.load(table + tile // TILES_PER_BLOCK) + tl.zeros([TILE], tl.int32)
+        block = load_constant(table + tile // TILES_PER_BLOCK) + tl.zeros([TILE], tl.int32)
         token = tile % TILES_PER_BLOCK * TILE + tl.arange(0, TILE)
     else:
         keys = tile * TILE + tl.arange(0, TILE)
