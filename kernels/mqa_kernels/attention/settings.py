@@ -133,6 +133,11 @@ def _amd(device: Device, layout: KVLayout) -> AttentionSettings:
         # Four waves would each load the tile's 2 KiB 8 bytes at a time.
         narrow = replace(narrow, num_warps=2, programs_per_unit=4)
         wide = replace(wide, queries=32, num_warps=2, programs_per_unit=4)
+    if layout.fp8 and layout.head_dim == 64 and device.lanes == 64:
+        # With four waves, each would take longer over the softmax than its keys take to arrive.
+        # On gfx950 so would two, if they prefetched: the tile would pass through LDS twice.
+        stages = 1 if device.arch == "gfx950" else 2
+        narrow = replace(narrow, num_warps=2, num_stages=stages, programs_per_unit=4)
     if layout.fp8 and layout.head_dim == 256 and device.arch == "gfx950":
         wide = replace(wide, keys_on_m=True, num_warps=8)  # Every other way spills.
     if device.arch == "gfx942" and layout.head_dim >= 128 and not layout.fp8:
