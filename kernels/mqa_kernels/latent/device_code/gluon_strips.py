@@ -11,6 +11,7 @@ from mqa_kernels.device_code.floats import fp8_to_half
 from mqa_kernels.device_code.gluon_paging import axes
 from mqa_kernels.device_code.gluon_words import unpack
 from mqa_kernels.latent.device_code.keys import (
+    as_operand,
     codes_at,
     find_keys,
     load_scales,
@@ -105,7 +106,7 @@ def _decode(
         BY_KEY: gl.constexpr = gl.SliceLayout(1, values.type.layout)
         scales = gl.convert_layout(scale_values(strip[1]), BY_KEY, assert_trivial=True)
         values = values.to(gl.float32) * scales[:, None]
-    return values.to(CONFIG.operand)
+    return as_operand(values, cache, CACHE, CONFIG)
 
 
 @gluon.jit

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip_cdna3
 
 from mqa_kernels.device_code.floats import e8m0_to_float
 
@@ -83,3 +84,17 @@ def scale_values(scales: tl.tensor) -> tl.tensor:
     if scales.dtype == tl.uint8:
         scales = e8m0_to_float(scales, tl.float32)
     return scales
+
+
+@triton.jit
+def as_operand(
+    decoded: tl.tensor, cache: tl.tuple, CACHE: tl.constexpr, CONFIG: tl.constexpr
+) -> tl.tensor:
+    """gfx942 rounds to bfloat16 in software, so there it truncates what needs no rounding.
+
+    That is FP8, alone or times a power of two.
+    """
+    IS_EXACT: tl.constexpr = CACHE.group == 0 or cache.scales.dtype.element_ty == tl.uint8
+    if is_hip_cdna3() and IS_EXACT and CONFIG.operand.is_bf16() and not decoded.dtype.is_bf16():
+        decoded = decoded.to(tl.float32).to(tl.bfloat16, fp_downcast_rounding="rtz")
+    return decoded.to(CONFIG.operand)

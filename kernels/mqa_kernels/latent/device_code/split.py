@@ -8,6 +8,7 @@ import triton.language as tl
 
 from mqa_kernels.device_code.floats import fp8_to_half
 from mqa_kernels.latent.device_code.keys import (
+    as_operand,
     codes_at,
     find_keys,
     load_scales,
@@ -114,4 +115,4 @@ def _load_strip(
         if CACHE.group > 0:
             scales = load_scales(cache, (block, token), START // CACHE.group, CACHE)
             strip = strip.to(tl.float32) * scale_values(scales)
-    return strip.to(CONFIG.operand)
+    return as_operand(strip, cache, CACHE, CONFIG)
