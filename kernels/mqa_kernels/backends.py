@@ -18,7 +18,11 @@ _unbuildable: set[tuple[str, Backend]] = set()
 
 def backends_for(device: Device, layout: Layout) -> tuple[Backend, ...]:
     """Those of `device.backends` that have kernels for this layout, the default first."""
-    return tuple(name for name in device.backends if _serves(name, device, layout))
+    offered = [name for name in device.backends if _serves(name, device, layout)]
+    if isinstance(layout, LatentLayout) and layout.fp8 and device.arch in ("gfx942", "gfx950"):
+        # Triton's body converts every key in each wave, which takes longer than loading it.
+        offered.sort(key=lambda name: name != "gluon")
+    return tuple(offered)
 
 
 def choose_backend(device: Device, layout: Layout, requested: Backend | None) -> Backend:

@@ -156,7 +156,7 @@ class _Program(NamedTuple):
     backend_is_default: bool
 
     def launch(self, grid: int, settings: LatentTile, *args: object) -> None:
-        if settings.backend == "gluon_hopper" and self.backend_is_default:
+        if settings.backend != "triton" and self.backend_is_default:
             build = partial(self._launch, 0, settings, args)
             if not default_builds(self.device, settings.backend, build):
                 settings = settings.in_triton()
