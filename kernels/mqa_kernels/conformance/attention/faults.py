@@ -31,7 +31,8 @@ def known_faults(fp8: torch.dtype, device: Device) -> Iterator[Fault]:
             ("empty batch", empty_batch),
         ):
             yield Fault(f"{kernel}: {name}", kv, partial(case, kernel=kernel))
-    fp8_kv = replace(kv, dtype=fp8)
+    # With smaller blocks, Gluon would not serve FP8 on gfx942 and gfx950, and go unchecked.
+    fp8_kv = replace(kv, dtype=fp8, block_size=64 if device.lanes == 64 else 16)
     yield Fault("unified: cache offset wraps", fp8_kv, cache_offset_wraps)
     if device.arch != "cpu":
         yield Fault("unified: FP8 sums drift at length", fp8_kv, sums_drift)
