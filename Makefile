@@ -4,11 +4,13 @@ BIN := $(VENV)/bin
 STUBS ?= client
 # Empty, to use the helm, etcd, kube-*, prometheus and promtool on PATH.
 DEPLOY_TOOLS ?= $(VENV)/deploy-tools
+# Empty, to use the clang++ on PATH. It must be as new as the LLVM in Triton.
+CLANG ?= $(VENV)/clang
 # Processes for the tests. 0 runs them all in one.
 WORKERS ?= auto
 
 .PHONY: demo test test-gpu test-sanitizer test-compile test-compile-sample test-deploy test-install
-.PHONY: dist lint stubs benchmark
+.PHONY: test-amd test-amd-sample dist lint stubs benchmark
 
 demo: $(VENV)/.with-base
 	$(BIN)/mqa-server demo
@@ -32,6 +34,20 @@ test-compile test-compile-sample: $(VENV)/.with-test $(VENV)/triton-oldest
 	$(COMPILE)
 	PYTHONPATH=$(VENV)/triton-oldest $(COMPILE) -k "not gfx950"
 	PYTHONPATH=$(VENV)/triton-oldest $(COMPILE) -k gfx950
+
+AMD_ARCHS ?= gfx942 gfx950 gfx1250
+test-amd-sample: ONLY = -m sample
+test-amd: $(AMD_ARCHS:%=emulate-%) $(patsubst %,emulate-oldest-%,$(filter-out gfx1250,$(AMD_ARCHS)))
+test-amd-sample: $(AMD_ARCHS:%=emulate-%)
+
+EMULATE_TESTS = $(if $(CLANG),EMULATOR_CLANG=$(abspath $(CLANG))/bin/clang++) EMULATE=$* TRITON_INTERPRET=0 \
+	$(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 8
+emulate-%: $(VENV)/.with-test | $(CLANG)
+	$(EMULATE_TESTS) $(ONLY) tests/amd tests/kernels tests/latent tests/aiter
+
+# The emulator's proof and the self-test, with the oldest Triton. That has no code for gfx1250.
+emulate-oldest-%: $(VENV)/.with-test $(VENV)/triton-oldest | $(CLANG)
+	PYTHONPATH=$(VENV)/triton-oldest $(EMULATE_TESTS) tests/amd
 
 test-deploy: $(VENV)/.with-test | $(DEPLOY_TOOLS)
 	PATH="$(addsuffix /bin:,$(abspath $(DEPLOY_TOOLS)))$$PATH" $(BIN)/pytest -rsfE tests/deploy
@@ -72,6 +88,10 @@ $(VENV)/deploy-tools: | $(BIN)/pip
 		'kubernetes-helm>=4' kubernetes-server etcd && \
 	cd $@ && apt-get download --quiet prometheus && dpkg-deb --extract prometheus_*.deb debian && \
 	cp debian/usr/bin/prom* bin) || { rm -rf $@; exit 1; }
+
+$(VENV)/clang: | $(BIN)/pip
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge clangxx=23 || \
+		{ rm -rf $@; exit 1; }
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,7 @@
-"""Kernel tests run on each `target`: the CPU back end, Triton's interpreter, and a GPU's two."""
+"""Kernel tests run on each `target`: the CPU back end, Triton's interpreter, and a GPU's two.
+
+With EMULATE=gfx942 or the like, the targets are that chip's two back ends instead.
+"""
 
 import json
 import os
@@ -16,8 +19,19 @@ from mqa_server import Config, Server
 from mqa_server.cli import app
 from tests import interpreter
 
+EMULATED = os.environ.get("EMULATE")
+"""An AMD architecture whose code runs on the CPU, which then passes for that card."""
+
 # Triton reads this when it is imported, so a process interprets or compiles, never both.
-os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+os.environ.setdefault("TRITON_INTERPRET", "0" if EMULATED or torch.cuda.is_available() else "1")
+
+if EMULATED:
+    from tests.amd.emulator.driver import emulate
+
+    emulate(EMULATED)
+    pytest_plugins = ["tests.amd.selection"]
+else:
+    collect_ignore = ["amd"]
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # For the servers that tests start.
@@ -41,7 +55,7 @@ class Target:
 
     @property
     def interpreted(self):
-        return self.device == "cpu" and self.backend != "torch"
+        return self.device == "cpu" and self.backend != "torch" and not EMULATED
 
     @property
     def logits_tolerance(self):
@@ -54,17 +68,20 @@ def skip_without(backend):
         pytest.skip(f"this GPU has no {backend} back end")
 
 
-@pytest.fixture(
-    scope="session",
-    params=[
-        pytest.param(Target("cpu", "torch"), id="cpu"),
-        pytest.param(Target("cpu", "triton"), id="interpreter", marks=pytest.mark.interpreter),
-        pytest.param(Target("cuda", "triton"), id="gpu", marks=pytest.mark.gpu),
-        pytest.param(Target("cuda", "gluon"), id="gluon", marks=pytest.mark.gpu),
-    ],
-)
+TARGETS = [
+    pytest.param(Target("cpu", "torch"), id="cpu"),
+    pytest.param(Target("cpu", "triton"), id="interpreter", marks=pytest.mark.interpreter),
+    pytest.param(Target("cuda", "triton"), id="gpu", marks=pytest.mark.gpu),
+    pytest.param(Target("cuda", "gluon"), id="gluon", marks=pytest.mark.gpu),
+]
+EMULATED_TARGETS = [
+    pytest.param(Target("cpu", backend), id=backend) for backend in ("triton", "gluon") if EMULATED
+]
+
+
+@pytest.fixture(scope="session", params=EMULATED_TARGETS or TARGETS)
 def target(request):
-    if request.param.backend == "gluon" and torch.cuda.is_available():
+    if request.param.device == "cuda" and torch.cuda.is_available():
         skip_without(request.param.backend)
     return request.param
 
@@ -100,7 +117,7 @@ def pytest_runtest_setup(item):
     interpreting = os.environ["TRITON_INTERPRET"] == "1"
     if item.get_closest_marker("gpu") and (interpreting or not torch.cuda.is_available()):
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("interpreter"):
+    if item.get_closest_marker("interpreter") and not EMULATED:
         pytest.importorskip("triton")
         if not interpreting:
             pytest.skip("needs TRITON_INTERPRET=1")

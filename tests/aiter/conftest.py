@@ -3,9 +3,10 @@ import pytest
 from mqa_kernels import Device
 from mqa_kernels.operators import forget_recordings
 from tests.aiter.support import GPU
+from tests.conftest import EMULATED
 
 
-@pytest.fixture(params=["cpu", GPU])
+@pytest.fixture(params=["interpreter"] if EMULATED else ["cpu", GPU])
 def device(request, monkeypatch):
     """With "interpreter", CPU tensors take the path that a GPU's do."""
     monkeypatch.delenv("MQA_KERNELS_CHECK", raising=False)

@@ -13,7 +13,7 @@ from tests.compile.chips import Chip
 from tests.compile.launches import Launch
 
 
-class _CompileOnlyDriver:
+class CompileOnlyDriver:
     def __init__(self, chip):
         self.target = GPUTarget(*chip.target)
 
@@ -40,7 +40,7 @@ def compiling_for(chip):
         launched.append(run(kernel, *args, warmup=True, **options))
         return launched[-1]
 
-    triton.runtime.driver.set_active(_CompileOnlyDriver(chip))
+    triton.runtime.driver.set_active(CompileOnlyDriver(chip))
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(Device, "of", return_value=chip.device),
@@ -50,7 +50,11 @@ def compiling_for(chip):
         yield launched
 
 
-def compile_launch(chip: Chip, recorded: Launch) -> Binary:
+def compile_kernel(chip: Chip, recorded: Launch) -> triton.compiler.CompiledKernel:
     with compiling_for(chip) as launched:
         launch(recorded.kernel, 1, chip.device, recorded.settings, *recorded.args)
-    return inspect(*launched)
+    return launched[0]
+
+
+def compile_launch(chip: Chip, recorded: Launch) -> Binary:
+    return inspect(compile_kernel(chip, recorded))

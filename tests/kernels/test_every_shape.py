@@ -1,18 +1,20 @@
-"""Each family of compiled shapes, on a GPU: the interpreter cannot show a compiler's bug."""
+"""Each family of compiled shapes, on a GPU or emulated: the interpreter has no compiler's bugs."""
 
 import pytest
 import torch
 
 from mqa_kernels import IndexLayout, KVLayout, Rows, mqa_logits, plan_logits
-from tests.conftest import Target, skip_without
+from tests.conftest import EMULATED, Target, skip_without
 from tests.kernels import test_attention, test_logits
 from tests.support import FN, FNUZ, random_index_cache
 
-pytestmark = pytest.mark.gpu
+pytestmark = [] if EMULATED else pytest.mark.gpu
 
 
 @pytest.fixture(params=["triton", "gluon"])
 def target(request):
+    if EMULATED:
+        return Target("cpu", request.param)
     skip_without(request.param)
     return Target("cuda", request.param)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mqa_kernels import Device
-from tests.conftest import Target, skip_without
+from tests.conftest import EMULATED_TARGETS, Target, skip_without
 
 
 def on(device, backend):
@@ -19,13 +19,14 @@ BODIES = ("triton", "gluon", "gluon_hopper")
 
 @pytest.fixture(
     scope="module",
-    params=[on("cpu", "torch"), *(on(where, body) for where in ("cpu", "cuda") for body in BODIES)],
+    params=EMULATED_TARGETS
+    or [on("cpu", "torch"), *(on(where, body) for where in ("cpu", "cuda") for body in BODIES)],
 )
 def target(request):
     target = request.param
     if target.device == "cuda" and torch.cuda.is_available():
         skip_without(target.backend)
-    if target.device == "cuda" or not target.backend.startswith("gluon"):
+    if not target.interpreted or target.backend == "triton":
         yield target
         return
     from tests import gluon_interpreter

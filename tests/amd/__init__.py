@@ -1,0 +1,1 @@
+"""The tests of `make test-amd`, which execute AMD code on the CPU."""
