@@ -101,6 +101,12 @@ class Launch:
         # NVIDIA's compiler gives a thread as many FP8 values as make 16 bytes once converted.
         return 8 if self.call.converts_unshuffled_fp8 and not chip.device.is_amd else 16
 
+    def bytes_per_key(self, chip: Chip) -> float:
+        """Of the cache, that one program reads."""
+        with mock.patch.object(Device, "of", return_value=chip.device):
+            layout = self.call.cache().layout
+        return layout.block_bytes / layout.block_size / getattr(layout, "kv_heads", 1)
+
     @property
     def tile_within_block(self) -> bool:
         return self.args[-2].block_size % self.config.tile == 0
