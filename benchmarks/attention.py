@@ -71,9 +71,10 @@ PREFILL = {
 class Batch:
     """A workload's random data on the GPU, and each contender's call on it."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, device: str = "cuda") -> None:
         torch.manual_seed(0)
         self.workload = w = workload
+        self.device = device
         self.block_size = default_block_size(w.dtype)
         self.tables, num_blocks = shuffled_tables(w.lens, self.block_size)
         self.cu_seqlens_q = np.cumsum([0, *(w.new_tokens or [1] * len(w.lens))])
@@ -81,12 +82,11 @@ class Batch:
         shape = (num_blocks, self.block_size, w.kv_heads, w.head_dim)
         self.keys, self.values = (self._random(*shape).to(w.dtype) for _ in range(2))
         self.q = self._random(len(self.rows), w.heads, w.head_dim)
-        self.sinks = torch.randn(w.heads, device="cuda") + 5
+        self.sinks = torch.randn(w.heads, device=device) + 5
         self.sample = sample_rows(len(self.rows))
 
-    @staticmethod
-    def _random(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+    def _random(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
 
     def cache(self, order: KVOrder) -> KVCache:
         w = self.workload
@@ -97,7 +97,7 @@ class Batch:
             dtype=w.dtype,
             order=order,
         )
-        cache = KVCache.zeros(layout, len(self.keys), "cuda")
+        cache = KVCache.zeros(layout, len(self.keys), self.device)
         keys, values = (x.flatten(0, 1).bfloat16() for x in (self.keys, self.values))
         write_kv(cache, keys, values, torch.arange(len(keys)))
         return cache

@@ -1,0 +1,1 @@
+"""The self-test and the benchmarks on an AMD card, beside AITER: `python -m benchmarks.amd`."""
