@@ -23,7 +23,7 @@ test-gpu: $(VENV)/.with-test
 
 # Without its cache, PyTorch allocates each tensor alone, so that its bounds are known.
 test-sanitizer: $(VENV)/.with-test
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -m gpu tests/kernels tests/aiter \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -m gpu tests/kernels tests/aiter tests/latent \
 		-k "hostile or golden or empty or stale or stores_stop or table_is_read or lengths_around or hopper or ties"
 
 test-compile-sample: ONLY = -m sample
@@ -75,7 +75,7 @@ stubs: $(VENV)/.with-lint
 
 benchmark: $(VENV)/.with-benchmark
 	$(BIN)/pip install --quiet --no-deps --requirement benchmarks/peers.txt
-	for family in logits select attention latent engine transport blocks; do \
+	for family in logits select attention latent engine transport blocks sequences generate; do \
 		PATH=$(abspath $(BIN)):$$PATH python -m benchmarks.$$family || exit; \
 	done
 
