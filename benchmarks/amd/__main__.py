@@ -48,7 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def save() -> None:
         options.output.write_text(json.dumps(report, indent=2, ensure_ascii=False) + "\n")
 
-    save()
+    try:
+        save()
+    except OSError as error:
+        parser.error(f"cannot write {options.output}: {error.strerror}")
     is_right = True
     if not options.names:
         report["selftest"] = _selftest("cpu" if options.dry_run else "gpu")

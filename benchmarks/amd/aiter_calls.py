@@ -17,12 +17,17 @@ MODULES = {
     "deepgemm_fp8_paged_mqa_logits": "aiter.ops.triton.attention.pa_mqa_logits",
     "fp8_mqa_logits": "aiter.ops.triton.attention.fp8_mqa_logits",
     "flydsl_pa_mqa_logits_fp4": "aiter.ops.flydsl.kernels.mqa_logits.pa_mqa_logits_fp4",
+    "compute_varctx_schedule": "aiter.ops.flydsl.kernels.mqa_logits.pa_mqa_logits_fp4",
     "top_k_per_row_decode": "aiter.ops.topk",
     "unified_attention": "aiter.ops.triton.attention.unified_attention",
     "pa_decode_gluon": "aiter.ops.triton.gluon.pa_decode_gluon",
     "get_recommended_splits": "aiter.ops.triton.gluon.pa_decode_gluon",
     "mla_decode_fwd": "aiter.mla",
 }
+
+_FP4_CHUNK = 256
+_DECODE_BLOCK = 16
+"""ATOM's, for `pa_decode_gluon`. That does not support our FP8 caches' blocks of 128."""
 
 
 def in_aiter(name: str) -> Any:
@@ -59,9 +64,12 @@ def logits(batch: index_workloads.Batch, find: Find) -> Run:
     q_scales = batch.q_scales.view(*q.shape[:2], 1, 4, 16, 4).transpose(3, 5).contiguous()
     values = batch.cache.values.contiguous().view(-1, 1, 4, layout.block_size, 16)
     scales = batch.cache.scales.contiguous().view(values.shape[:-1])
+    # Without a schedule, each call would make one and clear `out`. Our timed calls do neither.
+    _, schedule, count = find("compute_varctx_schedule")(lens, _FP4_CHUNK, None, width, work.next_n)
     return _filling(
         out, find("flydsl_pa_mqa_logits_fp4"), q, q_scales, values, scales, tables,
-        batch.weights.bfloat16(), lens, width, next_n=work.next_n, out=out,
+        batch.weights.bfloat16(), lens, width, next_n=work.next_n, block_k=_FP4_CHUNK, out=out,
+        cta_info=schedule, total_ctas=count,
     )  # fmt: skip
 
 
@@ -91,22 +99,20 @@ def unified_attention(batch: attention.Batch, find: Find) -> Run:
 
 
 def paged_decode(batch: attention.Batch, find: Find) -> Run:
-    work, q, out, cache = (
-        batch.workload,
-        batch.q,
-        torch.empty_like(batch.q),
-        batch.cache("shuffled"),
-    )
-    heads, size, pack = (cache.num_blocks, work.kv_heads), batch.block_size, cache.layout.pack
-    keys = cache.keys.contiguous().view(*heads, work.head_dim // pack, size, pack)
-    values = cache.values.contiguous().view(*heads, size // pack, work.head_dim, pack)
+    work, q, out = batch.workload, batch.q, torch.empty_like(batch.q)
+    size, pack = _DECODE_BLOCK, 16 // work.dtype.itemsize
+    keys = batch.keys.view(-1, size, work.kv_heads, work.head_dim // pack, pack)
+    values = batch.values.view(-1, size // pack, pack, work.kv_heads, work.head_dim)
+    cache = keys.permute(0, 2, 3, 1, 4).contiguous(), values.permute(0, 3, 1, 4, 2).contiguous()
+    parts = batch.block_size // size
+    tables = (batch.tables[:, :, None] * parts + torch.arange(parts)).flatten(1)
     scale = torch.ones(1, device=q.device) if work.dtype.itemsize == 1 else None
     # ATOM's choice of partitions. AITER's window leaves out the query's own key.
     splits = find("get_recommended_splits")(len(work.lens), work.kv_heads)
     partitions, window = ((1, 128), work.window + 1) if work.window else ((splits, 256), 0)
     return _filling(
-        out, find("pa_decode_gluon"), out, q, keys, values, _ints(work.lens, q),
-        _ints(batch.tables, q), work.head_dim**-0.5, 1, *partitions,
+        out, find("pa_decode_gluon"), out, q, *cache, _ints(work.lens, q),
+        _ints(tables, q), work.head_dim**-0.5, 1, *partitions,
         compute_type=work.dtype, key_scale=scale, value_scale=scale, sliding_window=window,
     )  # fmt: skip
 

@@ -24,7 +24,7 @@ class Contest(NamedTuple):
     layout: Layout
     ours: Callable[[Backend], Run]
     peers: Mapping[str, Callable[[Find], Run]]
-    """By the name of the call in AITER. Some formats have none."""
+    """By the name of the call in AITER. Some workloads have none."""
     error: Callable[[str, torch.Tensor, float], float]
     """From a contender, its result and a limit. Raises if the error is over the limit."""
     limit: float
@@ -128,10 +128,12 @@ def _attention(work: attention.Workload, device: str) -> Contest:
 def _latent(work: latent_workloads.Workload, device: str) -> Contest:
     batch = latent_workloads.Batch(work, device)
     peers = {"mla_decode_fwd": partial(aiter_calls.latent_attention, batch)}
+    # It has no scales within a token, and refuses 64 heads of FP8 without a persistent schedule.
+    is_refused = batch.layout.token.group or (batch.layout.fp8 and work.heads == 64)
     return Contest(
         batch.layout,
         batch.ours,
-        {} if batch.layout.token.group else peers,
+        {} if is_refused else peers,
         _against(batch.expected(), batch.sample),
         attention.OUR_ERROR_LIMIT,
     )
