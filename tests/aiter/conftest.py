@@ -13,7 +13,8 @@ def device(request, monkeypatch):
     forget_recordings()
     if request.param != "interpreter":
         return request.param
-    monkeypatch.setattr(Device, "backends", ("triton", "torch"))
+    if not EMULATED:  # An emulated card keeps its own defaults, Gluon among them.
+        monkeypatch.setattr(Device, "backends", ("triton", "torch"))
     return "cpu"
 
 
