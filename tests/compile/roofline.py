@@ -29,6 +29,7 @@ DECODES = {
     "Sparse latent, FP8": Sparse("fp8"),
     "Sparse latent, 656 bytes": Sparse("fp8_656"),
     "Sparse latent, 584 bytes": Sparse("fp8_584", window=True),
+    "Sparse latent, 584 bytes, fnuz": Sparse("fp8_584_fnuz", window=True),
 }
 
 
@@ -48,6 +49,8 @@ def hot_loop(arch: str, backend: str, call: Call) -> HotLoop | None:
     turn = min(matrix_loops(compile_kernel(chip, narrow).asm["amdgcn"]), key=_cycles)
     # Not the bytes loaded: waves that load the same keys share them through the GPU's caches.
     key_bytes = narrow.settings.tile * narrow.bytes_per_key(chip) / narrow.settings.num_warps
+    if turn.loaded < key_bytes:
+        raise ValueError(f"{narrow} has a loop that loads {turn.loaded} of its {key_bytes} bytes")
     return HotLoop(turn, _cycles(turn) / (key_bytes / BYTES_PER_CYCLE[arch]))
 
 

@@ -35,7 +35,8 @@ def test_a_turn_has_the_masked_loads_and_not_the_work_for_edges():
 def _waits_for_memory(arch, backend, name):
     if backend == "triton":
         return "BF16" in name or name == "Attention, FP8, head 64"
-    return arch == "gfx950" or not name.endswith(("FP4", "bytes"))
+    in_software = {"gfx942": ("FP4", "bytes"), "gfx950": ("fnuz",)}[arch]
+    return not name.endswith(in_software)
 
 
 @pytest.mark.parametrize(
