@@ -22,8 +22,6 @@ def backends_for(device: Device, layout: Layout) -> tuple[Backend, ...]:
     if isinstance(layout, LatentLayout) and layout.fp8 and device.arch in ("gfx942", "gfx950"):
         # Triton's body converts every key in each wave, which takes longer than loading it.
         offered.sort(key=lambda name: name != "gluon")
-    if isinstance(layout, LatentLayout) and offered[0] == "gluon_hopper":
-        offered.insert(1, offered.pop(0))  # Its body for 16 queries has not run on a GPU.
     return tuple(offered)
 
 

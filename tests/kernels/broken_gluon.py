@@ -16,6 +16,7 @@ from mqa_kernels.indexer import triton_backend
 from tests.compile.calls import Logits
 from tests.compile.chips import GFX942, GFX1250, SM_90
 from tests.compile.driver import compiling_for
+from tests.compile.latent import Sparse
 
 CPU = mqa.Device.of("cpu")
 GLUON = "triton.experimental.gluon.language"
@@ -83,14 +84,21 @@ def hopper_does_not_compile():
     triton_stands_in(select, CompilationError)
 
 
-def triton_stands_in(call, error):
+def latent_hopper_does_not_import():
+    remove(f"{GLUON}.nvidia.hopper")
+    triton_stands_in(Sparse("bfloat16", 64, slots=True, backend=None), ImportError, "sparse_kernel")
+
+
+def triton_stands_in(call, error, kernel="logits_kernel"):
     with compiling_for(SM_90) as launched:
         with warnings.catch_warnings(record=True, action="always") as caught:
             call()
         [warning] = [str(each.message) for each in caught if each.category is RuntimeWarning]
         assert "cannot build 'gluon_hopper'" in warning
         assert not gluon_launches(launched)
-        assert sum(binary.name == "logits_kernel" for binary in launched) >= 2
+        stand_ins = [binary for binary in launched if binary.name == kernel]
+        assert len(stand_ins) >= (2 if kernel == "logits_kernel" else 1)
+        assert all(binary.metadata.shared <= SM_90.shared_limit for binary in stand_ins)
         cache = Logits("fp8").cache()
         assert mqa.plan_logits(cache, mqa.Rows.decode([[0]], [1]), heads=64).backend == "triton"
         # Asked for by name, as the server's checks and the self-test do, it must fail.
