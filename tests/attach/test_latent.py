@@ -150,7 +150,9 @@ def positions_one_too_low(method, step, *index, **call):
 def test_a_fault_in_decode_alone_fails_the_comparison(client, monkeypatch, name, fault):
     spy(monkeypatch, fault)
     prompt = 68 if name == V4 else 20  # More than k keys, or entries.
-    found = run(client, name, [prompt], 5)
+    # Among all of V4's keys, one entry may happen to carry too little weight to show.
+    changes = {"index_topk": 4, "sliding_window": 8} if name == V4 and fault != wrong_scale else {}
+    found = run(client, name, [prompt], 5, **changes)
     assert max(found.attention[:, :prompt].max(), found.logits[:prompt].max()) < BFLOAT16
     assert found.attention[:, prompt:].max() > 3 * BFLOAT16
     assert found.logits[prompt:].max() > 2 * BFLOAT16

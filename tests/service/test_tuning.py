@@ -189,8 +189,9 @@ def test_tune_writes_a_table_that_a_server_follows(serve, server, client, path, 
     longest = 256 if "window" in options else 512
     assert [(entry["rows"], entry["longest"]) for entry in entries] == [(1, longest), (4, longest)]
 
+    # An entry holds for one back end, and another server's timings may favour another.
     with (
-        serve(client.info().device, tuning_table=path) as tuned,
+        serve(client.info().device, tuning_table=path, backend=entries[1]["backend"]) as tuned,
         Client(tuned.address) as other,
         temporary_workload(other, Shape(**options, heads=16, k=8, batch=4, context=450)) as load,
     ):
@@ -239,9 +240,10 @@ def test_tune_takes_the_best_median_and_keeps_other_entries(server, client, path
         seconds = next(times[choice["split_kv"]]) if "split_kv" in choice else 5
         return replace(result, timings=replace(result.timings, kernel=seconds))
 
+    with temporary_workload(client, Shape(heads=16, k=8, batch=4, context=512)) as load:
+        ran = {"backend": load.call().backend}
     alter_replies(monkeypatch, alter)
     other = SHAPE | {"heads": 32, "schedule": "legacy"}
-    ran = {"backend": client.info().forced_backend or "torch"}
     write(path, other, SHAPE | ran | {"split_kv": 9}, arch=client.info().arch)
     result = tune(server, path, "--batch=4", "--context=512", "--repeats=3", "--split-kv=7")
     assert "4/5" in result.output
@@ -266,8 +268,9 @@ def test_tune_stores_the_split_of_listed_keys_that_ran(
     [entry] = json.loads(path.read_text())["entries"]
     assert (entry["operation"], entry["rows"], entry["longest"]) == ("sparse_attend", 1, 256)
     assert 3 < entry["split_kv"] < 256
+    # An entry holds for one back end, and another server's timings may favour another.
     with (
-        serve(client.info().device, tuning_table=path) as tuned,
+        serve(client.info().device, tuning_table=path, backend=entries[1]["backend"]) as tuned,
         Client(tuned.address) as other,
         temporary_workload(other, shape) as load,
     ):

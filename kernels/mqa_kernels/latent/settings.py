@@ -1,7 +1,7 @@
 """Launch settings of the latent attention kernels, by architecture.
 
-They were chosen from the compilers' reports: native matrix instructions, few or no spills, and
-shared memory that fits. None has been tuned by time.
+Those of `gluon_hopper` were timed on an H100. The others were chosen from the compilers' reports:
+native matrix instructions, few or no spills, and shared memory that fits.
 """
 
 from dataclasses import dataclass, replace
