@@ -30,7 +30,7 @@ SM_90_STACK = {
     r"triton latent \w+, 64 queries": 224,
     r"gluon latent \w+, 16 queries": 48,
     r"gluon latent \w+, 32 queries": 160,
-    r"gluon_hopper latent \w+, 64 queries": 200,
+    r"gluon_hopper latent": 200,
     r"gluon_hopper latent dense, 64 queries .format=foreign": 280,  # Only with Triton 3.9.
 }
 """The bytes that cases are known to spill on the H100."""

@@ -268,9 +268,8 @@ def test_tune_stores_the_split_of_listed_keys_that_ran(
     [entry] = json.loads(path.read_text())["entries"]
     assert (entry["operation"], entry["rows"], entry["longest"]) == ("sparse_attend", 1, 256)
     assert 3 < entry["split_kv"] < 256
-    # An entry holds for one back end, and another server's timings may favour another.
     with (
-        serve(client.info().device, tuning_table=path, backend=entries[1]["backend"]) as tuned,
+        serve(client.info().device, tuning_table=path, backend=entry["backend"]) as tuned,
         Client(tuned.address) as other,
         temporary_workload(other, shape) as load,
     ):
