@@ -27,7 +27,7 @@ from mqa_kernels import (
 from mqa_kernels.device import _describe
 from mqa_kernels.formats.floats import E4M3FN, E4M3FNUZ
 from mqa_kernels.indexer.segments import Segments
-from mqa_kernels.indexer.settings import TopKSettings
+from mqa_kernels.indexer.top_k_settings import TopKSettings
 from mqa_kernels.planning.rows import TABLE_PADDING
 
 BLOCKS = 8

@@ -12,7 +12,7 @@ import torch
 
 from mqa_kernels.checks import check_int
 from mqa_kernels.device import Device
-from mqa_kernels.indexer.settings import TopKSettings
+from mqa_kernels.indexer.top_k_settings import TopKSettings
 
 MAX_K = 4096
 MAX_CUT_ROWS = 512

@@ -1,10 +1,11 @@
 """Launch settings of the indexer's kernels, by architecture."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.formats.index_layout import IndexLayout
+from mqa_kernels.indexer.top_k_settings import TopKSettings, top_k_settings
 from mqa_kernels.launch import LaunchSettings
 
 Path: TypeAlias = Literal["fp8", "fp8_half", "fp4", "fp4_float"]
@@ -45,26 +46,13 @@ class LogitsSettings(LaunchSettings):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class TopKSettings(LaunchSettings):
-    block: int = 4096
-    """Scores in one step of a search."""
-    lanes: int = 32
-    """Threads in a warp."""
-    round_cost: int = 40_000
-    """A second round takes as long as this many more scores in the first."""
-    short: LaunchSettings | None = None
-    """For segments of up to `short_length` scores, on which fewer warps waste less."""
-    short_length: int = 20_000
-
-
 @dataclass(frozen=True)
 class IndexerSettings:
     narrow: LogitsSettings
     """For rows that come alone or in pairs, which wait for memory."""
     wide: LogitsSettings
     """For longer runs of rows on the same keys, which wait for arithmetic."""
-    top_k: TopKSettings = TopKSettings(num_warps=16)
+    top_k: TopKSettings = field(default_factory=lambda: TopKSettings(num_warps=16))
 
 
 _HOPPER = LogitsSettings(
@@ -114,15 +102,11 @@ def _triton(device: Device, layout: IndexLayout | None) -> IndexerSettings:
         wide = replace(
             narrow, product_heads=128, programs_per_unit=3, compiler_options=(("maxnreg", 168),)
         )
-        short = LaunchSettings(num_warps=8, compiler_options=(("maxnreg", 128),))
-        top_k = TopKSettings(num_warps=16, compiler_options=(("maxnreg", 64),), short=short)
         # Keys that must be decoded leave too few registers for a wider product.
         decoded = layout is not None and layout.element != device.native_fp8
-        return IndexerSettings(narrow, narrow if decoded else wide, top_k)
+        return IndexerSettings(narrow, narrow if decoded else wide, top_k_settings(device))
     # One row to a product: its shape, and so a row's rounding, is the same in any group.
     logits = LogitsSettings(num_stages=2, products=2)
     if device.arch in ("gfx942", "gfx950"):
         logits = replace(logits, compiler_options=(("matrix_instr_nonkdim", 16),))
-    return IndexerSettings(
-        logits, logits, TopKSettings(num_warps=512 // device.lanes, lanes=device.lanes)
-    )
+    return IndexerSettings(logits, logits, top_k_settings(device))

@@ -17,10 +17,9 @@ from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.device_code.copies import gather_kernel, mask_kernel
 from mqa_kernels.indexer.device_code.decode_logits import decode_logits_kernel
 from mqa_kernels.indexer.device_code.logits import logits_kernel, score_group
-from mqa_kernels.indexer.device_code.top_k import top_k_kernel
 from mqa_kernels.indexer.device_code.write import write_kernel
-from mqa_kernels.indexer.segments import MAX_CUT_ROWS, Ranges, Selection, empty_selection
 from mqa_kernels.indexer.settings import LogitsSettings, Path
+from mqa_kernels.indexer.triton_top_k import top_k as top_k
 from mqa_kernels.launch import LaunchSettings, launch
 from mqa_kernels.planning.chunks import Pause, in_chunks
 from mqa_kernels.planning.device_rows import DeviceRows
@@ -68,17 +67,6 @@ class WriteConfig:
         padded_dim = 128 if cache.layout.fp4 else triton.next_power_of_2(cache.layout.head_dim)
         strides = cache.values.stride(0), cache.scales.stride(0)
         return cls(padded_dim, pow2, floor, key_stride, *strides)
-
-
-@dataclass(frozen=True)
-class TopKConfig:
-    block: int
-    warps: int
-    lanes: int
-    block_size: int
-    units: int
-    round_cost: int
-    max_cut_rows: int = MAX_CUT_ROWS
 
 
 @dataclass(frozen=True)
@@ -250,30 +238,3 @@ def gather(
         keys, scales, len(keys), cache.values, cache.scales, cache.num_blocks,
         tables, tables.stride(0), tables.shape[1], offsets, len(tables), cache.layout, config,
     )  # fmt: skip
-
-
-def top_k(logits: torch.Tensor, ranges: Ranges, result: Selection) -> None:
-    segments, rows, tables, block_size = ranges
-    settings, device, is_cut = segments.settings, segments.device, segments.rounds == 2
-    shortlists = logits.new_empty((segments.programs, segments.piles), dtype=torch.int64)
-    chosen = settings.short if settings.short and segments.is_short else settings
-    # Stand-ins take the place of unused tensors, so that one binary serves every call.
-    kept = (
-        empty_selection(segments.programs, segments.k, 0, device, slots=False) if is_cut else result
-    )
-    slots = result.indices if result.slots is None else result.slots
-    rounds = [(logits, segments.programs), (kept.scores, len(rows))][: segments.rounds]
-    for number, (source, programs) in enumerate(rounds):
-        for variant in filter(None, (settings, settings.short)):
-            config = TopKConfig(
-                settings.block, variant.num_warps, settings.lanes, block_size,
-                device.compute_units, settings.round_cost,
-            )  # fmt: skip
-            launch(
-                top_k_kernel, programs if variant is chosen else 0, device, variant,
-                source, source.stride(0), rows, len(rows), int(is_cut), number,
-                shortlists, segments.piles, kept.indices, kept.scores,
-                result.indices, result.indices.stride(0), result.scores, segments.padding,
-                slots, int(result.slots is not None), result.nan_counts,
-                tables, tables.shape[1], segments.k, config,
-            )  # fmt: skip
