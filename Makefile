@@ -78,6 +78,7 @@ benchmark: $(VENV)/.with-benchmark
 	for family in logits select attention latent engine transport blocks sequences generate; do \
 		PATH=$(abspath $(BIN)):$$PATH python -m benchmarks.$$family || exit; \
 	done
+	$(BIN)/python -m benchmarks.plot
 
 $(VENV)/triton-oldest: | $(VENV)/.with-test
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
