@@ -10,6 +10,7 @@ from mqa_kernels.aiter import packed_batch
 from mqa_kernels.attention import triton_backend as attention
 from mqa_kernels.attention.settings import TileSettings
 from mqa_kernels.indexer import triton_backend as indexer
+from mqa_kernels.indexer import triton_top_k
 from mqa_kernels.indexer.settings import LogitsSettings
 from mqa_kernels.latent import triton_backend as latent
 from mqa_kernels.latent import write_triton
@@ -158,6 +159,7 @@ def launches_of(chip: Chip, call: Call) -> list[Launch]:
         mock.patch.object(packed_batch, "launch", record),
         mock.patch.object(quantized, "launch", record),
         mock.patch.object(copies, "launch", record),
+        mock.patch.object(triton_top_k, "launch", record),
         mock.patch.object(write_triton, "launch", record),
     ):
         if call.is_offered():
