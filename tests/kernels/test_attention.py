@@ -185,6 +185,16 @@ def test_any_decode_batch_matches_on_the_paged_kernel(target, lens, next_n, wind
     check_against_reference(target, layout, [(next_n, n) for n in lens], 7, q_dtype=FP16, **options)
 
 
+def test_paged_decode_splits_only_the_long_sequence(triton_target):
+    layout = KVLayout(kv_heads=1, head_dim=32, block_size=16, dtype=FP16)
+    lens = [8192, 16, 16, 16]
+    cache, tables = random_kv_cache(layout, lens, triton_target.device)
+    options = {"heads": 8, "kernel": "paged_decode", "backend": "triton"}
+    work, _ = plan_attention(cache, Rows.decode(tables, lens), **options).work()
+    assert work.counts.merges == 1
+    assert work.counts.items == work.counts.splits + 3
+
+
 @pytest.mark.parametrize("magnitude", [2.0**-40, 2.0**40])
 def test_queries_outside_the_range_of_float16(target, magnitude):
     layout = KVLayout(kv_heads=1, head_dim=64, block_size=128, dtype=FN, order="shuffled")

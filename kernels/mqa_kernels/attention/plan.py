@@ -14,11 +14,11 @@ from mqa_kernels.errors import InvalidArgument
 from mqa_kernels.formats.kv_layout import KVLayout
 from mqa_kernels.planning import chunks
 from mqa_kernels.planning.batch import Batch, BatchShape
-from mqa_kernels.planning.causal import causal_divisions, softmax_division
+from mqa_kernels.planning.causal import causal_divisions
 from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.plan import Plan, Spec
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
-from mqa_kernels.planning.schedule import MAX_WORK_ITEMS, Division, Schedule, check_softmax_split
+from mqa_kernels.planning.schedule import Schedule, check_softmax_split
 
 AttentionKernel: TypeAlias = Literal["unified", "paged_decode"]
 
@@ -63,7 +63,7 @@ class AttentionPlan(Plan[AttentionSpec]):
 
 
 def suits_paged_decode(rows: Rows | DeviceRows, heads: int, layout: KVLayout) -> bool:
-    """Whether every sequence has the same few rows, as the paged decode kernel requires."""
+    """Whether every sequence has the same few rows, as paged decode requires."""
     batch = 0 if rows.block_tables is None else len(rows.block_tables)
     next_n = len(rows) // batch if batch else 1
     if not 1 <= next_n <= PAGED_MAX_NEXT_N or next_n * heads > MAX_GROUP * layout.kv_heads:
@@ -98,7 +98,7 @@ def plan_attention(
         window: a row sees only its last `window` keys, its own among them.
         split_kv: split every row so many ways. Refused with the balanced schedule.
         schedule: "balanced", the default without `split_kv`, splits long rows more than short ones.
-        kernel: "paged_decode" runs a fixed grid of sequences by splits, and is for decode alone.
+        kernel: "paged_decode" takes only batches in which every sequence has the same 1 to 4 rows.
         device, settings: replace those of the cache's device, to compile for or tune another.
     """
     check_softmax_split(split_kv, schedule)
@@ -140,7 +140,6 @@ def attention_spec(
         shape=BatchShape.of(rows, layout.block_size, None),
         block_size=layout.block_size,
         num_blocks=cache.num_blocks,
-        has_items=kernel == "unified",
         window=min(window, MAX_CONTEXT),
     )
     # A program holds all the query heads of a KV head.
@@ -150,11 +149,12 @@ def attention_spec(
     wide = settings.wide.holding(least)
     fits_narrow = least <= settings.narrow.max_queries
     narrow = settings.narrow.holding(least) if fits_narrow else replace(wide, queries=least)
-    if kernel == "paged_decode":
-        wide = (narrow if narrow.max_queries >= MAX_GROUP else wide).holding(MAX_GROUP)
+    if kernel == "paged_decode" and narrow.max_queries >= MAX_GROUP:
+        wide = narrow.holding(MAX_GROUP)  # No group is larger, so decode's tiles can take them all.
 
-    divide = _unified if kernel == "unified" else _paged_decode
-    divisions = divide(batch, (narrow, wide), group, kv_heads, int(split_kv or 0))
+    rows_held = narrow.queries // group, wide.queries // group
+    # Each item takes a program for every KV head.
+    divisions = causal_divisions(batch, (narrow, wide), rows_held, kv_heads, int(split_kv or 0))
     return AttentionSpec(
         batch=replace(batch, divisions=divisions),
         layout=layout,
@@ -164,26 +164,3 @@ def attention_spec(
         kernel=kernel,
         settings=(narrow, wide),
     )
-
-
-def _unified(
-    batch: Batch, settings: tuple[TileSettings, ...], group: int, kv_heads: int, split_kv: int
-) -> tuple[Division, ...]:
-    narrow, wide = settings
-    rows_held = narrow.queries // group, wide.queries // group
-    # Each item takes a program for every KV head.
-    return causal_divisions(batch, (narrow, wide), rows_held, kv_heads, split_kv)
-
-
-def _paged_decode(
-    batch: Batch, settings: tuple[TileSettings, ...], group: int, kv_heads: int, split_kv: int
-) -> tuple[Division, ...]:
-    sequences = batch.shape.sequences
-    next_n = batch.shape.rows // sequences if sequences else 1
-    is_wide, divisions = next_n * group > settings[0].queries, []
-    for number, own in enumerate(settings):
-        groups = sequences if number == is_wide else 0
-        whole = softmax_division(batch, own, kv_heads, next_n, range(next_n, next_n + 1), groups, 1)
-        wanted = min(split_kv or whole.wave // max(1, groups), MAX_WORK_ITEMS // max(1, groups))
-        divisions.append(replace(whole, split_kv=max(1, min(wanted, whole.max_tiles))))
-    return tuple(divisions)

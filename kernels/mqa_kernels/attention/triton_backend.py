@@ -1,7 +1,6 @@
 """Launches the attention kernels, Triton's or Gluon's. Arguments arrive checked."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +10,6 @@ import triton.language as tl
 
 from mqa_kernels.attention.cache import KVCache
 from mqa_kernels.attention.device_code import split
-from mqa_kernels.attention.device_code.paged_decode import paged_decode_kernel
 from mqa_kernels.attention.device_code.unified import unified_kernel
 from mqa_kernels.attention.device_code.write import write_kernel
 from mqa_kernels.attention.plan import AttentionPlan
@@ -118,10 +116,7 @@ def attend(
             query_fp8=query_fp8,
             decode_fp8=decode_fp8,
         )
-        kernel, body = (
-            unified_kernel if plan.kernel == "unified" else paged_decode_kernel,
-            split.attend_split,
-        )
+        kernel, body = unified_kernel, split.attend_split
         if settings.gluon:
             # Imported late, so that the Triton kernels do not depend on Gluon's changing names.
             from mqa_kernels.attention.device_code.gluon_split import attend_split as body
@@ -130,20 +125,13 @@ def attend(
             kernel = in_gluon(kernel)
             config = replace(config, layouts=attention_layouts(device.arch, layout, settings))
 
-        counts, most_rows = work.counts, work.division.group_sizes[-1]
-        partials = PartialArgs.empty(counts.partials, result)
-        fixed_splits = 0 if plan.kernel == "unified" else work.division.split_kv
-        shares: Iterable[tuple[int, tuple[object, ...]]]
-        if fixed_splits:
-            shares = [(counts.items, (work.rows, most_rows, fixed_splits))]
-        else:
-            shares = ((len(items), (items,)) for items in in_chunks(work, pause))
-        for items, share in shares:
+        partials = PartialArgs.empty(work.counts.partials, result)
+        for items in in_chunks(work, pause):
             launch(
-                kernel, items * layout.kv_heads, device, settings, *inputs, result, partials,
-                *share, work.tables, work.tables.shape[1], spec.batch.window, body, layout, config,
+                kernel, len(items) * layout.kv_heads, device, settings, *inputs, result, partials,
+                items, work.tables, work.tables.shape[1], spec.batch.window, body, layout, config,
             )  # fmt: skip
-        merge_planned(result, partials, work, fixed_splits)
+        merge_planned(result, partials, work)
 
 
 def write(

@@ -110,7 +110,7 @@ def dense(
                 call, CacheArgs.of(cache, source), cache.num_blocks, items,
                 entries, offsets, entries.shape[-1], plan.spec.batch.window,
             )  # fmt: skip
-        merge_planned(call.result, call.partials, work, 0)
+        merge_planned(call.result, call.partials, work)
 
 
 def sparse(

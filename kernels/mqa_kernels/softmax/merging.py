@@ -44,13 +44,12 @@ class MergeConfig:
     """So many programs may share a vector's columns. Each then takes longer steps."""
 
 
-def merge_planned(result: ResultArgs, partials: PartialArgs, work: Work, fixed_splits: int) -> None:
-    """Joins the rows that the plan split, or all rows if each has `fixed_splits`."""
+def merge_planned(result: ResultArgs, partials: PartialArgs, work: Work) -> None:
+    """Joins the rows that the plan split."""
     most_rows = work.division.group_sizes[-1]
     listed = (work.device_counts, work.merges, most_rows)
     rows = work.counts.merges * most_rows
-    device, forced = work.spec.batch.device, work.division.split_kv
-    _merge(result, partials, device, rows, listed, fixed_splits, fixed_splits or forced)
+    _merge(result, partials, work.spec.batch.device, rows, listed, 0, work.division.split_kv)
 
 
 def merge_all(result: ResultArgs, partials: PartialArgs, device: Device, splits: int) -> None:

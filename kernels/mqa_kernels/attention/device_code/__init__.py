@@ -1,5 +1,5 @@
-"""The attention kernels in Triton.
+"""The attention kernels.
 
-`unified` and `paged_decode` differ only in how a program finds its work item. `split` does the
-work, `tiles` reads the cache, `softmax` keeps the running sums, and `merge` joins the splits.
+`unified` finds a program's work item, `split` does the work, `tiles` reads the cache, and `scores`
+holds the arithmetic that the Gluon kernels share.
 """
