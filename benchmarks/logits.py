@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.harness import Run, checked_error, chosen, print_setup, print_table, time_us
-from benchmarks.index_workloads import HEADS, WORKLOADS, Batch, Workload
-from mqa_kernels import IndexLayout, plan_logits
+from benchmarks.index_workloads import WORKLOADS, Batch, Workload
+from mqa_kernels import IndexLayout
 
 ERROR_LIMIT = 1e-3
 BACKENDS = ("gluon_hopper", "triton", "gluon")
@@ -29,7 +29,7 @@ def compare(name: str, workload: Workload) -> dict[str, object]:
     runs = {"DeepGEMM": checked("DeepGEMM", plain, plain.deepgemm_logits())}
     for backend in BACKENDS:
         runs[backend] = checked(backend, plain, plain.logits(schedule="balanced", backend=backend))
-    runs["legacy split"] = checked("legacy split", plain, plain.logits())
+    runs["legacy split"] = checked("legacy split", plain, plain.logits(schedule="legacy"))
     if not workload.ragged:
         for who, layout in OUR_LAYOUTS.items():
             batch = Batch(workload, layout)
@@ -46,10 +46,10 @@ def compare(name: str, workload: Workload) -> dict[str, object]:
 
 def sweep_split_kv(workload: Workload) -> Iterator[dict[str, object]]:
     batch = Batch(workload, IndexLayout())
-    auto = f"auto ({plan_logits(batch.cache, batch.rows, heads=HEADS).split_kv})"
-    runs = {auto: checked(auto, batch, batch.logits())}
+    default = "default"
+    runs = {default: checked(default, batch, batch.logits())}
     runs |= {str(split_kv): batch.logits(split_kv=split_kv) for split_kv in (1, 2, 4, 10)}
-    first = runs[auto]()
+    first = runs[default]()
     if not all(torch.equal(run(), first) for run in runs.values()):
         raise AssertionError("the logits depend on the split")
     for split_kv, time in time_us(runs).items():

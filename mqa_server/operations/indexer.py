@@ -86,7 +86,7 @@ class IndexSpec(Spec):
 @dataclass(frozen=True)
 class Logits(KernelOperation):
     answer = "logits"
-    schedules = ("legacy", "balanced")
+    schedules = ("balanced", "legacy")
 
     width: int | None = None
 

@@ -58,7 +58,7 @@ class Metrics:
         )
         self.split_kv = Histogram(
             "mqa_split_kv",
-            "The SplitKV that calls used.",
+            "The SplitKV that replies reported.",
             ["operation"],
             buckets=[2**power for power in range(13)],
             registry=registry,

@@ -18,7 +18,7 @@ from mqa_kernels import (
 from tests.support import FN, FNUZ, FORMATS, Golden, assert_logits, golden_names, random_index_cache
 
 INF = torch.inf
-SCHEDULES = [{}, {"schedule": "balanced"}, *({"split_kv": n} for n in (1, 2, 10, 1000))]
+SCHEDULES = [{}, {"schedule": "legacy"}, *({"split_kv": n} for n in (1, 2, 10, 1000))]
 
 
 def logits(target, q, weights, cache, rows, out=None, clean=True, q_scales=None, **options):

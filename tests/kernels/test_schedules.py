@@ -85,6 +85,16 @@ def test_one_long_row_among_short_ones_is_balanced(triton_target, units):
     assert balanced.split_kv == (item.first_row == 0).sum()
 
 
+def test_the_default_reports_the_formula_but_only_legacy_runs_it(triton_target):
+    rows = unrelated([16 * 1024] + [256] * 15)
+    default, legacy, balanced = (
+        plan(triton_target, rows, 20, schedule=name) for name in (None, "legacy", "balanced")
+    )
+    assert (default.schedule, default.split_kv) == (legacy.schedule, legacy.split_kv)
+    assert torch.equal(next(default.work()).items, next(balanced.work()).items)
+    assert (items_of(next(legacy.work())).first_row == 0).sum() == legacy.split_kv == 10
+
+
 def test_balancing_takes_many_rows_and_empty_ones(triton_target):
     count = 150 if triton_target.interpreted else 6144
     lens = np.random.default_rng(0).integers(4096, size=count)

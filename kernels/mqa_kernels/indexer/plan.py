@@ -59,7 +59,7 @@ def needs_no_plan(spec: LogitsSpec, rows: DeviceRows) -> bool:
         is_decode
         and batch.runs_kernels
         and spec.settings.narrow.body == "triton"
-        and not (spec.split_kv or batch.shape.is_prefill or checks_wait())
+        and not (division.split_kv or batch.shape.is_prefill or checks_wait())
         and rows.max_query_len <= division.group_rows
         and 0 < batch.shape.sequences <= MAX_UNPLANNED_SEQUENCES
     )
@@ -96,8 +96,9 @@ def plan_logits(
         width: columns of the result. The default is the longest row's end, or for `DeviceRows`
             all the keys that the tables can hold.
         split_kv: split every row so many ways. Refused with the balanced schedule.
-        schedule: "balanced" splits long rows more than short ones. "legacy", the default, splits
-            every row alike: by `split_kv`, or as `legacy_split_kv` says.
+        schedule: "balanced" splits long rows more than short ones. "legacy" splits every row
+            alike: by `split_kv`, or as `legacy_split_kv` says. With neither argument the work is
+            balanced, but the plan reports "legacy" and that formula, as callers of AITER expect.
         device, settings: replace those of the cache's device, to compile for or tune another.
     """
     spec = logits_spec(cache, rows, heads, width, split_kv, schedule, backend, device, settings)
@@ -124,6 +125,7 @@ def logits_spec(
     if width is not None:
         width = check_int("width", width, longest or 0, MAX_CONTEXT)
     shape = BatchShape.of(rows, layout.block_size, width)
+    is_fixed = split_kv is not None or schedule == "legacy"
     if schedule != "balanced":
         split_kv = split_kv or legacy_split_kv(device, len(rows), shuffled=layout.shuffled)
 
@@ -135,7 +137,7 @@ def logits_spec(
         max_groups=shape.rows,
         tile=tiling.tile,
         max_tiles=-(-shape.max_keys // tiling.tile),
-        split_kv=int(split_kv or 0),
+        split_kv=int(split_kv or 0) if is_fixed else 0,
         wave=device.compute_units * tiling.programs_per_unit,
         overhead_tiles=tiling.overhead_tiles,
     )
@@ -151,7 +153,7 @@ def logits_spec(
         ),
         layout=layout,
         heads=heads,
-        split_kv=division.split_kv,
+        split_kv=int(split_kv or 0),
         counts=(division.capacity,),
         width=next(size for size in (width, longest, shape.max_keys) if size is not None),
         width_follows_rows=width is None and longest is not None,

@@ -32,7 +32,7 @@ class Spec:
     layout: Any
     heads: int
     split_kv: int
-    """0 for the balanced schedule."""
+    """As the plan reports it: 0 for the balanced schedule. Each division has the one that runs."""
     counts: tuple[Counts, ...]
     """For each division, the sizes to launch with: no less than the scheduler's own counts."""
 
