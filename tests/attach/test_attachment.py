@@ -3,7 +3,7 @@
 import gc
 from copy import copy
 from functools import partial
-from unittest.mock import Mock
+from unittest.mock import Mock, create_autospec
 
 import pytest
 import torch
@@ -21,6 +21,7 @@ from mqa_client import (
     Unavailable,
 )
 from mqa_client.sequences import SequenceStep
+from mqa_client.sequences.ledger import Ledger
 from mqa_client.transformers import attach
 from mqa_client.transport.blocking import BlockingTransport
 from tests.attach.models import left_padded, random_model
@@ -189,6 +190,14 @@ def test_a_decode_step_on_a_lane_sends_no_layer_as_a_message(serve, tmp_path, mo
             model(token, past_key_values=cache)
             counts.append(len(messages))
     assert counts == [2, 0, 0, 0]  # The first step binds a sliding layer and a full one.
+
+
+def test_a_step_is_planned_once(client, model, monkeypatch):
+    plan = create_autospec(Ledger.plan, side_effect=Ledger.plan)
+    monkeypatch.setattr(Ledger, "plan", plan)
+    with attach(model, client):
+        model(TOKENS)
+    assert plan.call_count == 1
 
 
 def test_blocks_come_back_when_a_batchs_cache_is_dropped(client, model):

@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
@@ -117,16 +117,20 @@ class Pool:
         if not self._caches:
             raise MqaError("the model was detached while this pass waited for its turn")
         self._free_released()
-        if not self.sequences.fits(new_tokens):
-            gc.collect()  # A reference cycle may be all that keeps a finished batch alive.
-            self._free_released()
         try:
-            with self.sequences.step(new_tokens) as step:
-                yield step
+            with ExitStack() as stack:
+                yield self._enter_step(stack, new_tokens)
         except OutOfBlocks as error:
             limits = f"max_tokens={self.sizes.max_tokens}, max_sequences={self.sizes.max_sequences}"
             error.add_note(f"attach has {limits}. Raise them, or drop the caches that you hold.")
             raise
+
+    def _enter_step(self, stack: ExitStack, new_tokens: Mapping[int, int]) -> SequenceStep:
+        with suppress(OutOfBlocks):
+            return stack.enter_context(self.sequences.step(new_tokens))
+        gc.collect()  # A reference cycle may be all that keeps a finished batch alive.
+        self._free_released()
+        return stack.enter_context(self.sequences.step(new_tokens))
 
     def _free_released(self) -> None:
         while self._released:
