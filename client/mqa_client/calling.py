@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from numbers import Real
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
 
@@ -138,19 +138,19 @@ def in_halves(rpcs: Call[T], connection: Connection) -> Generator[None, None, T]
 
 def _sender(connection: Connection) -> Callable[[Rpc | Iterator[Rpc]], Any]:
     """Sends one call's RPCs, which share one deadline."""
-    started = time.monotonic()
+    return partial(_send, connection, time.monotonic())
 
-    def send(rpc: Rpc | Iterator[Rpc]) -> Any:
-        if not isinstance(rpc, Rpc):
-            return connection.send_all(rpc, send)  # type: ignore[attr-defined]  # Not in a step.
-        timeout = connection.timeout if rpc.timeout is None else rpc.timeout
-        if timeout is not None and not (isinstance(timeout, int | float | Real) and timeout >= 0):
-            raise InvalidArgument(f"timeout is {timeout!r}; it must be 0 or more seconds, or inf")
-        # gRPC treats a deadline that is years away as already expired.
-        left = None if timeout is None or timeout > 1e8 else started + timeout - time.monotonic()
-        return connection.send(rpc._replace(timeout=left))
 
-    return send
+def _send(connection: Connection, started: float, rpc: Rpc | Iterator[Rpc]) -> Any:
+    if not isinstance(rpc, Rpc):
+        send = partial(_send, connection, started)
+        return connection.send_all(rpc, send)  # type: ignore[attr-defined]  # Not in a step.
+    timeout = connection.timeout if rpc.timeout is None else rpc.timeout
+    if timeout is not None and not (isinstance(timeout, int | float | Real) and timeout >= 0):
+        raise InvalidArgument(f"timeout is {timeout!r}; it must be 0 or more seconds, or inf")
+    # gRPC treats a deadline that is years away as already expired.
+    left = None if timeout is None or timeout > 1e8 else started + timeout - time.monotonic()
+    return connection.send(rpc._replace(timeout=left))
 
 
 @contextmanager

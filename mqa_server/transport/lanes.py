@@ -30,11 +30,13 @@ from mqa_client.wire.steps import (
 )
 from mqa_kernels import InvalidArgument
 from mqa_server.caches.limits import Limits
-from mqa_server.errors import check_limit
 from mqa_server.transport.frames import Frames, is_connected
 from mqa_server.transport.listener import Listener
 from mqa_server.transport.outcomes import Origin, new_request_id
 from mqa_server.transport.streams import Stream, Streams
+
+_MAX_OFFERS = 4096
+"""A further one replaces the oldest, so tickets that were never shown keep no one out."""
 
 
 class _Offer(NamedTuple):
@@ -95,12 +97,11 @@ class Lanes:
 
     def _issue(self, is_tcp: bool, bound_offset: int = 0) -> bytes:
         self._streams.check_room()
-        ticket, now = secrets.token_bytes(TOKEN_BYTES), time.monotonic()
+        ticket, expiry = secrets.token_bytes(TOKEN_BYTES), time.monotonic() + HANDSHAKE_SECONDS
         with self._lock:
-            offers = {t: offer for t, offer in self._offers.items() if offer.expiry > now}
-            limit = self._limits.max_streams
-            check_limit("the number of lanes on offer", len(offers) + 1, "max_streams", limit)
-            self._offers = offers | {ticket: _Offer(now + HANDSHAKE_SECONDS, is_tcp, bound_offset)}
+            self._offers[ticket] = _Offer(expiry, is_tcp, bound_offset)
+            if len(self._offers) > _MAX_OFFERS:
+                del self._offers[next(iter(self._offers))]
         return ticket
 
     def _redeem(self, ticket: bytes, is_tcp: bool) -> _Offer:

@@ -192,16 +192,20 @@ class Transport(Generic[L]):
             return self._grpc.insecure_channel(self._address, options)
         return self._grpc.secure_channel(self._address, self._access.credentials, options)
 
-    def _start(self, name: str, *request: object, timeout: float | None = None) -> Any:
+    def _start(
+        self, name: str, *request: object, timeout: float | None = None, deserializer: Any = None
+    ) -> Any:
+        """`deserializer` is for a stream's replies."""
         with LOCK:
             if self.is_closed:
                 raise MqaError("the client is closed")
             if self._channel is None:
                 self._channel = self._open_channel()
-            if name not in self._methods:
-                arity = "stream_stream" if name == "RunSteps" else "unary_unary"
-                self._methods[name] = getattr(self._channel, arity)(f"/{SERVICE}/{name}")
-            method = self._methods[name]
+            path = f"/{SERVICE}/{name}"
+            if name == "RunSteps":
+                method = self._channel.stream_stream(path, response_deserializer=deserializer)
+            elif (method := self._methods.get(name)) is None:
+                method = self._methods[name] = self._channel.unary_unary(path)
         return method(*request, timeout=timeout, metadata=self._access.metadata())
 
     def _unary(self, rpc: Rpc) -> Any:

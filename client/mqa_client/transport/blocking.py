@@ -1,22 +1,19 @@
 """The transport of `Client`."""
 
 import os
-import queue
 import select
 import socket
-import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain
 from typing import Any, ClassVar
 from weakref import finalize
 
 import grpc
 
 from mqa_client.calling import Rpc, typed_errors
-from mqa_client.errors import DeadlineExceeded, Unavailable
+from mqa_client.errors import Unavailable
 from mqa_client.transport.base import Flight, Transport, is_large, unary_reply
 from mqa_client.transport.forks import LOCK
 from mqa_client.transport.links import (
@@ -28,7 +25,7 @@ from mqa_client.transport.links import (
 )
 from mqa_client.transport.overlap import send_overlapped
 from mqa_client.transport.retries import Retries, deadline_after
-from mqa_client.wire import LARGE_MESSAGES, chunks
+from mqa_client.transport.streams import Stream
 from mqa_client.wire import bound as wire
 from mqa_client.wire import service_pb2 as pb
 from mqa_client.wire.buffers import Buffer
@@ -44,62 +41,7 @@ from mqa_client.wire.steps import (
     send_frame,
 )
 
-_WATCH_SECONDS = 0.05
-
-
-class _Stream(Link):
-    def __init__(self, run_steps: Callable[..., Any]) -> None:
-        super().__init__()
-        self._requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-        self._call = run_steps(chain.from_iterable(iter(self._requests.get, None)))
-        self._assembler = chunks.Assembler()
-        self._deadline: float | None = None
-        self._expired = False
-        # gRPC has no deadline for one message. A reader thread would cost each call a wake-up.
-        threading.Thread(target=self._watch, name="mqa-deadline", daemon=True).start()
-
-    def read_headers(self, deadline: float | None) -> None:
-        """Sets `takes_large`. A stream that was refused has none, and its first read says why."""
-        self._deadline = deadline
-        self.takes_large = LARGE_MESSAGES in dict(self._call.initial_metadata() or ())
-        self._deadline = None
-        if self._expired:
-            raise DeadlineExceeded("no reply came in time")
-
-    def send(self, request: list[Buffer], deadline: float | None) -> None:
-        self._requests.put(chunks.messages(request, may_chunk=self.takes_large))
-
-    def send_bound(self, end: int, timeout: float | None) -> None:
-        self._requests.put([bytes(self.bound_memory[wire.REQUEST_MESSAGE_AT : end])])
-
-    def receive(self, deadline: float | None, is_bound: bool = False) -> Any:
-        self._deadline = deadline
-        try:
-            while (reply := self._assembler.add(next(self._call))) is None:
-                pass
-            return reply
-        except StopIteration:
-            raise Unavailable("the server ended the stream") from None
-        except grpc.RpcError:
-            if self._expired:
-                raise DeadlineExceeded("no reply came in time") from None
-            raise
-        finally:
-            self._deadline = None
-
-    def is_open(self) -> bool:
-        return not self._expired and not self._call.done()
-
-    def _close(self) -> None:
-        self._call.cancel()
-        self._requests.put(None)
-
-    def _watch(self) -> None:
-        while not self._call.done():
-            time.sleep(_WATCH_SECONDS)
-            if (deadline := self._deadline) is not None and time.monotonic() > deadline:
-                self._expired = True
-                self.close()
+_BELL_SECONDS = 0.05
 
 
 class _Lane(Link):
@@ -177,7 +119,7 @@ class _Lane(Link):
         """Between calls, only a late bell or the end of the connection can arrive."""
         try:
             while self._readable.poll(0):
-                self._socket.settimeout(_WATCH_SECONDS)
+                self._socket.settimeout(_BELL_SECONDS)
                 if frame_size(self._socket):
                     return False
         except OSError:
@@ -194,7 +136,7 @@ class _Lane(Link):
         hang_up(self._socket)
 
 
-class BlockingTransport(Transport[_Stream | _Lane]):
+class BlockingTransport(Transport[Stream | _Lane]):
     _grpc = grpc
 
     def __init__(self, *settings: Any) -> None:
@@ -295,7 +237,7 @@ class BlockingTransport(Transport[_Stream | _Lane]):
                 if isinstance(link, _Lane):
                     link.hang_up()
 
-    def _link_for(self, rpc: Rpc, step: pb.Step | None) -> _Stream | _Lane | None:
+    def _link_for(self, rpc: Rpc, step: pb.Step | None) -> Stream | _Lane | None:
         """None for a call that is to be unary."""
         if not ((is_needed := self._needs_link(rpc, step)) or self._gains_from_link(rpc)):
             return None
@@ -305,14 +247,14 @@ class BlockingTransport(Transport[_Stream | _Lane]):
             if link is None:
                 return None
             link.is_one_off = not is_needed and self._lanes is None
-        if isinstance(link, _Stream) and not link.takes_large and is_large(rpc):
+        if isinstance(link, Stream) and not link.takes_large and is_large(rpc):
             with closing_on_error(link):
                 link.read_headers(deadline_after(rpc.timeout))
         return link if is_needed else self._if_it_takes_large(link)
 
-    def _new_link(self, timeout: float | None) -> _Stream | _Lane:
+    def _new_link(self, timeout: float | None) -> Stream | _Lane:
         if (lanes := self._lanes) is None:
-            return _Stream(partial(self._start, "RunSteps"))
+            return Stream(partial(self._start, "RunSteps"))
         with lanes.asking():
             offer = self._send_once(Rpc(lanes.request, timeout))
         with link_errors():
