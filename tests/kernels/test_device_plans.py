@@ -173,6 +173,27 @@ def test_a_bad_value_empties_its_own_rows_and_check_names_it(
     plan.check()
 
 
+@pytest.mark.parametrize("options", SPLITS[:2], ids=str)
+def test_a_bad_block_id_empties_each_split_of_its_decode_row(kernel_target, options):
+    device = kernel_target.device
+    cache, tables = random_kv_cache(KV, [900, 70, 40], device)
+    batch = [torch.as_tensor(x, device=device) for x in (tables, [900, 70, 40])]
+    rows, q = mqa.DeviceRows.decode(*batch), torch.randn(3, 16, 32).to(device, torch.float16)
+    plan = mqa.plan_attention(cache, rows, heads=16, backend=kernel_target.backend, **options)
+    output, lse = mqa.attend(q, cache, plan)
+    output[0], lse[0] = 0, -torch.inf
+
+    batch[0][0, 30] = -1
+    plan.update()
+    assert plan.split_kv > 1
+    assert_within_bounds(plan)
+    actual = mqa.attend(q, cache, plan, out=torch.full_like(q, torch.nan))
+    assert torch.equal(actual.output, output)
+    assert torch.equal(actual.lse, lse)
+    with pytest.raises(mqa.InvalidArgument, match=re.escape("block_tables[0, 30] is -1")):
+        plan.check()
+
+
 def assert_within_bounds(plan):
     """The interpreter notices no stray access, so this follows every item to its addresses."""
     for work in plan.work():

@@ -181,3 +181,43 @@ def test_growing_logits_keep_their_padded_spec_and_a_chosen_width_stays():
 
     assert len({padded(length) for length in range(900, 960)}) == 1
     assert padded(900, width=1001).width == 1001
+
+
+def decode_plans(target, tables, lens, **options):
+    """Of the kernel for decodes, and of the general two for the same batch."""
+    cache = mqa.KVCache.zeros(KV_LAYOUT, BLOCKS, target.device)
+    tables, lens, offsets = (
+        torch.as_tensor(x, device=target.device) for x in (tables, lens, range(len(lens) + 1))
+    )
+    forms = (
+        mqa.DeviceRows.decode(tables, lens),
+        mqa.DeviceRows.prefill(tables, lens, offsets, len(lens), 1),
+    )
+    options |= {"device": replace(cache.device, compute_units=5), "backend": "triton"}
+    for rows in forms:
+        made = mqa.plan_attention(cache, rows, heads=8, **options)
+        made.buffer.fill_(2**30)
+        made.update()
+        yield made
+
+
+@pytest.mark.parametrize("options", [{}, {"split_kv": 3}, {"window": 700}], ids=str)
+@pytest.mark.parametrize(
+    "lens",
+    [[4096], [0], [4096, 1, 0, 300, -7, 2000, 4097], [*range(1, 4096, 16)], [65] * 257],
+    ids=len,
+)
+def test_a_decode_gets_the_plan_that_any_batch_would(triton_target, lens, options):
+    if triton_target.interpreted and len(lens) > 100:
+        pytest.skip("the interpreter takes too long over so many sequences")
+    tables = torch.randint(BLOCKS, (len(lens), 64))
+    plans = [*decode_plans(triton_target, tables, lens, **options)]
+    ours, general = (next(made.work()) for made in plans)
+    items, merges, *_ = counts = general.device_counts.tolist()
+    assert ours.device_counts.tolist() == counts
+    assert torch.equal(ours.items[:items], general.items[:items])
+    assert not items_of(ours).row_count[items:].any()
+    assert torch.equal(ours.merges[:merges], general.merges[:merges])
+    assert torch.equal(ours.rows[:, :4], general.rows[:, :4])
+    assert torch.equal(ours.tables, general.tables)
+    assert torch.equal(*(made.spec.batch.arrays(made.buffer).errors for made in plans))

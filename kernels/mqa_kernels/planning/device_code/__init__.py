@@ -1,1 +1,1 @@
-"""The planning kernels. `rows` checks a batch, and `schedule` divides it into work items."""
+"""The planning kernels. `rows` checks a batch, `schedule` divides it, and `decode` does both."""

@@ -80,7 +80,7 @@ def rows_kernel(
     agreeing = high * 0
     if num_blocks >= 0 and high > 0:
         table, pool = tables + sequence * table_width, (block_size, num_blocks)
-        agreeing = _copy_table(table, block_tables, table_stride, sequence, low, high, pool, CONFIG)
+        agreeing = copy_table(table, block_tables, table_stride, sequence, low, high, pool, CONFIG)
     has_keys = agreeing != BAD_BLOCK
     shared_keys = tl.where(has_keys & (low == 0), agreeing * block_size, 0)
     line_of_table = tl.where(is_real, sequence, -1 if CONFIG.skips_padding else 0)
@@ -166,7 +166,7 @@ def _range(
 
 
 @triton.jit
-def _copy_table(
+def copy_table(
     table: tl.tensor,
     block_tables: tl.tensor,
     stride: tl.tensor,

@@ -44,11 +44,8 @@ def schedule_kernel(
     wanted = (group_rows, least_rows, most_rows, max_groups)
     count, tiles, longest = _find_groups(groups, rows, num_rows, wanted, tile, CONFIG)
     tl.debug_barrier()
-    if split_kv > 0:
-        size, most = count * 0 + 1, tl.minimum(split_kv, 1 + spare_items // tl.maximum(count, 1))
-    else:
-        machine = (wave, overhead_tiles, spare_items)
-        size, most = _item_size(groups, count, tiles, longest, machine, CONFIG), longest
+    orders = (split_kv, wave, overhead_tiles, spare_items)
+    size, most = choose_split(_tiles_of, (groups,), (count, tiles, longest), orders, CONFIG)
     totals = _split_groups(groups, first_items, merges, count, size, most, CONFIG)
     tl.debug_barrier()
     _write_items(
@@ -64,7 +61,7 @@ def schedule_kernel(
     )
     store_line(
         counts,
-        Counts(totals.items, totals.merges, totals.partials, _splits(longest, size, most)),
+        Counts(totals.items, totals.merges, totals.partials, count_splits(longest, size, most)),
         count >= 0,
     )
 
@@ -130,16 +127,43 @@ def _joins(above: tl.tuple, row: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def choose_split(
+    TILES_OF: tl.constexpr,
+    groups: tl.tuple,
+    totals: tl.tuple,
+    orders: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> tl.tuple:
+    """The most tiles to an item, and the most items to a group.
+
+    `TILES_OF(groups, index, exists)` gives the groups' tiles. `totals` are the number of groups,
+    and the sum and the maximum of their tiles.
+    """
+    count, longest, split_kv, spare_items = totals[0], totals[2], orders[0], orders[3]
+    if split_kv > 0:
+        size, most = count * 0 + 1, tl.minimum(split_kv, 1 + spare_items // tl.maximum(count, 1))
+    else:
+        size, most = _item_size(TILES_OF, groups, totals, orders, CONFIG), longest
+    return size, most
+
+
+@triton.jit
+def _tiles_of(groups: tl.tuple, index: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    group = load_item(groups[0], index, exists)
+    return group.stop_tile - group.first_tile
+
+
+@triton.jit
 def _item_size(
-    groups: tl.tensor,
-    count: tl.tensor,
-    tiles: tl.tensor,
-    longest: tl.tensor,
-    machine: tl.tuple,
+    TILES_OF: tl.constexpr,
+    groups: tl.tuple,
+    totals: tl.tuple,
+    orders: tl.tuple,
     CONFIG: tl.constexpr,
 ) -> tl.tensor:
     """The most tiles to an item with which the launch should end soonest."""
-    wave, overhead_tiles, spare_items = machine
+    count, tiles, longest = totals
+    _, wave, overhead_tiles, spare_items = orders
     size, share = tl.maximum(longest, 1), tiles / wave
     # Splitting cannot pay if the groups are short beside a share, or already make one even wave.
     if (spare_items > 0) & (longest > share / 8) & ((count > wave) | (longest > 1.1 * share)):
@@ -151,8 +175,7 @@ def _item_size(
         item_tiles = tl.zeros(item_counts.shape, tl.float32)
         for base in range(0, count, CONFIG.tile // 8):
             index = base + tl.arange(0, CONFIG.tile // 8)[:, None]
-            group = load_item(groups, index, index < count)
-            own = group.stop_tile - group.first_tile
+            own = TILES_OF(groups, index, index < count)
             splits = tl.maximum(tl.cdiv(own, sizes[None, :]), 1)
             item_counts += tl.where(index < count, splits, 0)
             item_tiles = tl.maximum(item_tiles, own / splits)
@@ -180,7 +203,8 @@ def _split_groups(
     for base in range(0, count, CONFIG.tile):
         index = base + tl.arange(0, CONFIG.tile)
         group = load_item(groups, index, index < count)
-        splits = tl.where(index < count, _splits(group.stop_tile - group.first_tile, size, most), 0)
+        splits = count_splits(group.stop_tile - group.first_tile, size, most)
+        splits = tl.where(index < count, splits, 0)
         tl.store(first_items + index, items + tl.cumsum(splits) - splits, index < count)
         items += tl.sum(splits)
         if CONFIG.softmax:
@@ -224,19 +248,24 @@ def _write_items(
             span -= span // 2
         group = load_item(groups, owner, exists)
         split = tl.where(exists, number - tl.load(first_items + owner, exists, other=0), 0)
-        tiles = group.stop_tile - group.first_tile
-        splits = _splits(tiles, size, most)
-        first_tile = (
-            group.first_tile + split * (tiles // splits) + tl.minimum(split, tiles % splits)
-        )
-        stop_tile = first_tile + tiles // splits + (split < tiles % splits)
-        first_partial = group.first_partial + split if CONFIG.softmax else split
-        item = _item(group, first_tile, stop_tile, first_partial, splits)
-        store_line(items + index * ITEM, item, index < capacity)
+        splits = count_splits(group.stop_tile - group.first_tile, size, most)
+        store_line(items + index * ITEM, split_of(group, split, splits, CONFIG), index < capacity)
 
 
 @triton.jit
-def _splits(tiles: tl.tensor, size: tl.tensor, most: tl.tensor) -> tl.tensor:
+def split_of(
+    group: tl.tuple, split: tl.tensor, splits: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """The item with an even share of the group's tiles."""
+    tiles = group.stop_tile - group.first_tile
+    first_tile = group.first_tile + split * (tiles // splits) + tl.minimum(split, tiles % splits)
+    stop_tile = first_tile + tiles // splits + (split < tiles % splits)
+    first_partial = group.first_partial + split if CONFIG.softmax else split
+    return _item(group, first_tile, stop_tile, first_partial, splits)
+
+
+@triton.jit
+def count_splits(tiles: tl.tensor, size: tl.tensor, most: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.minimum(tl.cdiv(tiles, size), most), 1)
 
 
