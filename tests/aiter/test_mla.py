@@ -225,6 +225,7 @@ def test_hostile_global_lengths_stay_within_the_ranks_own_keys(device):
     ("changes", "message"),
     [
         ({"logit_cap": 30.0}, "logit_cap is 30.0"),
+        ({"logit_cap": None}, "logit_cap is None"),
         ({"return_logits": True}, "return_logits is set"),
         ({"nhead_kv": 2}, "nhead_kv is 2"),
         ({"page_size": 1}, r"kv_buffer has shape \[\d+, 2, 1, 576\]; it must be \[pages, 1,"),

@@ -1,5 +1,7 @@
 """Dense latent attention over page lists laid end to end, as in `aiter.mla`."""
 
+from numbers import Real
+
 import torch
 
 from mqa_kernels.aiter.arguments import INT32_MAX, check_count, check_unset, indices_on, leading
@@ -89,8 +91,8 @@ def mla_prefill_fwd(
 
 
 def _new_lse(q: torch.Tensor, logit_cap: float) -> torch.Tensor:
-    if logit_cap > 0:
-        raise InvalidArgument(f"logit_cap is {logit_cap}; as in AITER, it must be 0 or less")
+    if not isinstance(logit_cap, Real) or float(logit_cap) > 0:
+        raise InvalidArgument(f"logit_cap is {logit_cap!r}; as in AITER, it must be 0 or less")
     return q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
