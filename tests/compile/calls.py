@@ -164,7 +164,7 @@ class Copies(Call):
 
 class TopK(Call):
     def __call__(self) -> None:
-        mqa.top_k(torch.empty(1, 4096), [0], [4096], k=2048)
+        mqa.top_k(torch.empty(1, 4096), [0], [4096], k=2048, backend=self.backend)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def _demanding() -> Iterator[Call]:
             backend=backend,
         )
     yield from (IndexWrite("fp8", shuffled=True), KVWrite(128, "fp8", token_scales=True), TopK())
-    yield from (Copies(), QuantizedWrite("fp8", shuffled=True, huge=True))
+    yield from (TopK(backend="gluon"), Copies(), QuantizedWrite("fp8", shuffled=True, huge=True))
     yield from latent_calls(BACKENDS)
     yield from WRITER_CALLS
     yield from (PackedLengths(), PackedLengths(sharded=True))

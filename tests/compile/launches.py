@@ -67,6 +67,8 @@ class Launch:
             shape = f"{config.max_rows} rows in {config.max_rows // config.rows_per_product}"
             heads = "over 64" if config.heads > 64 else "up to 64"
             return f"{self.backend} logits {config.path}, {heads} heads, {shape}"
+        if isinstance(config, triton_top_k.TopKConfig):
+            return f"top_k {self.args[-2].fn.__module__.rpartition('.select_')[2]}"
         return f"{self.kernel.__name__.removesuffix('_kernel')}, {settings.num_warps} warps"
 
     @property

@@ -24,7 +24,6 @@ SM_90_STACK = {
     r"triton prefill fp8 head 256,": 360,
     r"decode fp8 .*(order=plain|block_size=16)": 296,
     r"gluon decode \S+ head 256,": 8,
-    r"top_k, 16 warps": 128,  # Only with Triton 3.9.
     r"triton latent \w+, 16 queries": 40,
     r"triton latent \w+, 32 queries": 64,
     r"triton latent \w+, 64 queries": 224,

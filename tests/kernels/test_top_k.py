@@ -6,8 +6,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mqa_kernels import Device, InvalidArgument, Rows, reference_top_k, top_k
+from tests.conftest import EMULATED_TARGETS, TARGETS, Target, skip_without
 
 NAN, INF = torch.nan, torch.inf
+RADIX = pytest.param("radix", marks=pytest.mark.interpreter)
+
+
+@pytest.fixture(scope="module", params=EMULATED_TARGETS or [*TARGETS, RADIX])
+def target(request):
+    if request.param != "radix":
+        if request.param.device == "cuda" and torch.cuda.is_available():
+            skip_without(request.param.backend)
+        yield request.param
+        return
+    from tests.emulated_ptx import select_by_radix
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        select_by_radix(monkeypatch)
+        yield Target("cpu", "triton")
 
 
 def select(target, logits, k, starts=None, ends=None):
@@ -82,6 +98,28 @@ def test_a_period_that_defeats_the_piles(target):
 def test_piles_that_hold_only_nans(target):
     logits = torch.randn(1, 20_480).masked_fill(torch.arange(20_480) % 4096 >= 410, NAN)
     check_against_a_stable_sort(target, logits, 2048, [0], [20_480])
+
+
+@pytest.mark.parametrize("reaching", [3063, 3064, 3072, 5111, 5112, 5120])
+def test_shortlists_that_just_fit_with_both_edges(target, reaching):
+    logits = torch.zeros(1, 12_000)
+    logits[0, 4 + torch.randperm(11_990)[:reaching]] = 1 + torch.rand(reaching) / 16
+    check_against_a_stable_sort(target, logits, 2048, [1], [11_999])
+
+
+@pytest.mark.parametrize("start", range(4))
+def test_the_largest_k_among_ties(target, start):
+    logits = torch.ones(1, 20_000)
+    logits[0, -3:], logits[0, 9000:9100] = 2, 2
+    check_against_a_stable_sort(target, logits, 4096, [start], [19_999])
+
+
+@pytest.mark.parametrize("rows", [32, 33, 65])
+def test_a_long_row_among_many_short_ones(target, rows, monkeypatch):
+    gpu_sized = replace(Device.of(target.device), compute_units=132)
+    monkeypatch.setattr(Device, "of", lambda _: gpu_sized)
+    logits, ends = torch.randn(1, 70_000).expand(rows, -1), [*range(rows - 2), 70_000, 9]
+    check_against_a_stable_sort(target, logits, 16, [0] * rows, ends)
 
 
 def test_close_scores_overflow_nothing(target):

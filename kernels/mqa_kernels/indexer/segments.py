@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from mqa_kernels.checks import check_int
-from mqa_kernels.device import Device
+from mqa_kernels.device import Backend, Device
 from mqa_kernels.indexer.top_k_settings import TopKSettings
 
 MAX_K = 4096
@@ -36,7 +36,6 @@ class Segments:
     programs: int
     """In the first round. Each counts its own NaNs."""
     rounds: int
-    is_short: bool
     device: Device
     settings: TopKSettings
     padding: float = -torch.inf
@@ -50,11 +49,10 @@ class Segments:
         # The two rounds take equally long when a segment is as long as all that a row keeps.
         size = max(isqrt(width * k), settings.block)
         if rows > MAX_CUT_ROWS or width - size - k * width // size < settings.round_cost:
-            return cls(k, rows, 1, width <= settings.short_length, device, settings)
+            return cls(k, rows, 1, device, settings)
         most = min(isqrt(width // k) + 1, -(-width // settings.block))
         programs = min(rows + device.compute_units, rows * most)
-        is_short = max(size, rows * width // device.compute_units) <= settings.short_length
-        return cls(k, programs, 2, is_short, device, settings)
+        return cls(k, programs, 2, device, settings)
 
     @property
     def piles(self) -> int:
@@ -72,6 +70,7 @@ class Ranges(NamedTuple):
     rows: torch.Tensor
     tables: torch.Tensor
     block_size: int
+    backend: Backend
 
 
 def empty_selection(rows: int, k: int, counters: int, device: Device, *, slots: bool) -> Selection:

@@ -163,7 +163,7 @@ def _select_into(
         score(logits, q[rows], scales, weights[rows], cache, work, None)
         slots = None if result.slots is None else result.slots[rows]
         part = Selection(result.indices[rows], result.scores[rows], slots, nan_counts)
-        ranges = Ranges(segments, work.rows, own_tables, cache.layout.block_size)
+        ranges = Ranges(segments, work.rows, own_tables, cache.layout.block_size, plan.backend)
         backends.load(plan.backend).top_k(logits, ranges, part)
 
 

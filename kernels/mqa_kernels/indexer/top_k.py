@@ -56,5 +56,5 @@ def top_k_into(
     )
     plan = Plan.of(Spec(batch=batch, layout=None, heads=0, split_kv=0, counts=()), rows)
     arrays = batch.arrays(plan.buffer)
-    ranges = Ranges(segments, arrays.rows, arrays.tables, block_size=1)
+    ranges = Ranges(segments, arrays.rows, arrays.tables, block_size=1, backend=batch.backend)
     backends.load(batch.backend).top_k(with_contiguous_rows(logits), ranges, result)

@@ -14,13 +14,14 @@ class TopKSettings(LaunchSettings):
     """Threads in a warp."""
     round_cost: int = 40_000
     """A second round takes as long as this many more scores in the first."""
-    short: LaunchSettings | None = None
-    """For segments of up to `short_length` scores, on which fewer warps waste less."""
-    short_length: int = 20_000
+    radix: LaunchSettings | None = None
+    """For radix select, where the GPU can run it."""
 
 
 def top_k_settings(device: Device) -> TopKSettings:
-    if device.arch == "sm_90":
-        short = LaunchSettings(num_warps=8, compiler_options=(("maxnreg", 128),))
-        return TopKSettings(num_warps=16, compiler_options=(("maxnreg", 64),), short=short)
-    return TopKSettings(num_warps=512 // device.lanes, lanes=device.lanes)
+    radix = LaunchSettings(num_warps=16, compiler_options=(("maxnreg", 64),))  # Two to a unit.
+    return TopKSettings(
+        num_warps=512 // device.lanes,
+        lanes=device.lanes,
+        radix=radix if device.arch == "sm_90" else None,
+    )

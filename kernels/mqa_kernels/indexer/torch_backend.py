@@ -128,7 +128,7 @@ def gathered_slots(
 
 
 def top_k(logits: torch.Tensor, ranges: Ranges, result: Selection) -> None:
-    segments, lines, tables, block_size = ranges.segments, Row(*ranges.rows.T), *ranges[2:]
+    segments, lines, tables, block_size = ranges.segments, Row(*ranges.rows.T), *ranges[2:4]
     columns = torch.arange(max(lines.end.tolist(), default=0), device=logits.device)
     result.nan_counts.zero_()
     for first in range(0, len(logits), _ROWS_AT_ONCE):

@@ -1,4 +1,4 @@
-"""Top-k's passes over all the scores, which leave a shortlist that holds the best.
+"""The passes over all the scores that leave `select_by_piles` a shortlist with the best.
 
 They load four scores to a thread, so `body` is 16-byte aligned and `length` a multiple of four.
 """
@@ -6,6 +6,7 @@ They load four scores to a thread, so `body` is 16-byte aligned and `length` a m
 import triton
 import triton.language as tl
 
+from mqa_kernels.indexer.device_code.fours import load_fours, unstack
 from mqa_kernels.indexer.device_code.stretches import scan_two, stretches, sums_before
 
 
@@ -22,7 +23,7 @@ def store_pile_maxima(
         for dealt in tl.range(0, length, piles, loop_unroll_factor=4):
             # tl.max passes over a NaN in the interpreter too, where tl.maximum does not.
             best = tl.max(
-                tl.join(best, _load(body, tl.multiple_of(dealt, 4) + pile, length)), axis=1
+                tl.join(best, load_fours(body, tl.multiple_of(dealt, 4) + pile, length)), axis=1
             )
         tl.store(maxima + pile, best)
         least = tl.minimum(least, tl.min(tl.where(pile < length, best, float("inf"))))
@@ -40,7 +41,7 @@ def count_reaching(
     # Floats add on a pipe of their own, beside the comparisons.
     reaching, numbers = tl.zeros(position.shape, tl.float32), tl.zeros(position.shape, tl.float32)
     for done in tl.range(0, stretch, 4 * CONFIG.lanes, loop_unroll_factor=4):
-        score = _load(body, position + done, length)
+        score = load_fours(body, position + done, length)
         reaching += (score >= bound).to(tl.float32)
         numbers += (score == score).to(tl.float32)
     return tl.sum(tl.sum(reaching, 2).to(tl.int32), 0), tl.sum(tl.sum(numbers, 2).to(tl.int32))
@@ -60,11 +61,11 @@ def fill_shortlist(
     first, stretch = _first_fours(length, CONFIG)
     position = first[:, :, None] + tl.arange(0, 4)
     taken = sums_before(counts)
-    next_a, next_b = _load(body, position, length), _load(body, position + LOAD, length)
+    next_a, next_b = load_fours(body, position, length), load_fours(body, position + LOAD, length)
     for done in range(0, stretch, 2 * LOAD):
-        a, b = _unstack(next_a), _unstack(next_b)
-        next_a = _load(body, position + done + 2 * LOAD, length)
-        next_b = _load(body, position + done + 3 * LOAD, length)
+        a, b = unstack(next_a), unstack(next_b)
+        next_a = load_fours(body, position + done + 2 * LOAD, length)
+        next_b = load_fours(body, position + done + 3 * LOAD, length)
         before_a, total_a, before_b, total_b = scan_two(_reaching(a, bound), _reaching(b, bound))
         _append(shortlist, taken + before_a, a, first + done, bound)
         _append(shortlist, taken + total_a + before_b, b, first + done + LOAD, bound)
@@ -78,24 +79,10 @@ def entry(score: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load(body: tl.tensor, position: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return tl.load(body + position, position < length, other=float("nan"))
-
-
-@triton.jit
 def _first_fours(length: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Where each thread's first load starts, `[lanes, warps]`, and the stretches' length."""
     first, stretch = stretches(length, 8 * CONFIG.lanes, CONFIG)
     return first + 4 * tl.arange(0, CONFIG.lanes)[:, None], stretch
-
-
-@triton.jit
-def _unstack(fours: tl.tensor) -> tl.tuple:
-    """One score to a thread at a time. Scans and scattered stores of four cross shared memory."""
-    even, odd = fours.reshape(fours.shape[0], fours.shape[1], 2, 2).split()
-    first, third = even.split()
-    second, fourth = odd.split()
-    return first, second, third, fourth
 
 
 @triton.jit
