@@ -173,7 +173,7 @@ def install(patch):
         gl: {
             **{
                 name: lambda *args, name=name, **options: getattr(tl, name)(*args, **options)
-                for name in ("load", "where", "exp2", "sum", "join")
+                for name in ("load", "where", "exp2", "sum", "join", "max", "maximum", "store")
             },
             "arange": lambda start, stop, layout: tl.arange(start, stop),
             "full": lambda shape, value, dtype, layout: tl.full(shape, value, dtype),

@@ -179,9 +179,13 @@ class _Program(NamedTuple):
         launch(kernel, grid, self.device, settings, *args, body, *self.sources, config)
 
     def _config(self, settings: LatentTile, layouts: object) -> LatentConfig:
-        q, groups = self.q, [source.group for source in self.sources if source and source.group]
+        q, sources = self.q, [source for source in self.sources if source]
+        groups = [source.group for source in sources if source.group]
         # Triton's interpreter gets bfloat16 products wrong.
         operand = tl.float32 if self.device.arch == "cpu" else tl.bfloat16
+        # Hopper turns FP8 into float16 in one step, and into bfloat16 in three.
+        all_fp8 = q.dtype in FP8_BY_DTYPE and all(x.fp8 for x in sources) and not groups
+        is_half = sources[0].is_half or (all_fp8 and settings.backend == "gluon_hopper")
         return LatentConfig(
             heads=q.shape[1],
             head_dim=q.shape[2],
@@ -191,7 +195,7 @@ class _Program(NamedTuple):
             tile=settings.tile,
             strip=min([settings.strip, *groups]),
             loader_warps=settings.loader_warps,
-            operand=tl.float16 if self.sources[0].is_half else operand,
+            operand=tl.float16 if is_half else operand,
             is_causal=self.entry is dense_kernel,
             layouts=layouts,
         )

@@ -17,6 +17,7 @@ from mqa_kernels.latent.device_code.gluon_strips import (
 from mqa_kernels.latent.device_code.scores import (
     bias_of,
     finish,
+    hide_unseen,
     load_queries,
     place_queries,
     score_scale,
@@ -94,7 +95,8 @@ def _add_tiles(
             strip = shared[i].permute((1, 0)).load(LAYOUTS.keys)
             products = LAYOUTS.arch.multiply(queries[i], strip, products)
         first, member = keys.first + tile * CONFIG.tile, gl.arange(0, CONFIG.tile, BY_KEY)
-        weights, new_peak = weigh(products * scale + bias, peak, row, first, member, share, CONFIG)
+        scores = hide_unseen(products * scale + bias, row, first, member, share, CONFIG)
+        weights, new_peak = weigh(scores, peak)
         decay = gl.exp2(peak - new_peak)
         peak, total = new_peak, total * decay + gl.sum(weights, axis=1)
 

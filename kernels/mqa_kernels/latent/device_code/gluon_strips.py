@@ -85,12 +85,12 @@ def replace_strips(
 ) -> gl.tuple:
     """Stores the strips from `FIRST` on, and loads those of the tile `ahead` in their place."""
     for i in gl.static_range(len(strips)):
-        targets[i].store(_decode(strips[i], cache, FIRST + i, CACHE, CONFIG))
+        targets[i].store(decode_strip(strips[i], cache, FIRST + i, CACHE, CONFIG))
     return load_strips(cache, ahead, FIRST, FIRST + len(strips), CACHE, CONFIG)
 
 
 @gluon.jit
-def _decode(
+def decode_strip(
     strip: gl.tuple, cache: gl.tuple, STRIP: gl.constexpr, CACHE: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tensor:
     if CACHE.code_count <= STRIP * 64:

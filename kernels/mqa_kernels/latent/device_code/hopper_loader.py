@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from mqa_kernels.device_code.gluon_paging import axes
 from mqa_kernels.latent.device_code.gluon_strips import (
     LOWER_STRIPS,
+    decode_strip,
     find_tile,
     load_strips,
     replace_strips,
@@ -40,6 +41,8 @@ def _fill(
     """`before` counts the tiles of the sources that came earlier."""
     if SOURCE.fp8 is None:
         _copy_tiles(ring, keys, before, SOURCE, CONFIG)
+    elif CONFIG.queries == 64:
+        _convert_strips(ring, keys, before, SOURCE, CONFIG)
     else:
         _convert_tiles(ring, keys, before, SOURCE, CONFIG)
 
@@ -83,7 +86,7 @@ def _signal_after_copies(arrival: gl.shared_memory_descriptor) -> None:
 def _convert_tiles(
     ring: gl.tuple, keys: gl.tuple, before: gl.tensor, SOURCE: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    """The readers fence. A fence here would wait for the loads of the tile ahead."""
+    """Keeps a whole tile in flight. The readers fence: a fence here would wait for its loads."""
     LOADED: gl.constexpr = CONFIG.layouts.loaded
     cache, found = keys.cache, find_tile(keys, 0, LOADED, SOURCE, CONFIG)
     ahead = find_tile(keys, 1, LOADED, SOURCE, CONFIG)
@@ -111,6 +114,55 @@ def _convert_tiles(
 
 
 @gluon.jit
+def _convert_strips(
+    ring: gl.tuple, keys: gl.tuple, before: gl.tensor, SOURCE: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
+    """The same, but loads two strips at a time, four ahead.
+
+    Loads in flight take lines of the L1 cache, and the wide body's shared memory leaves it few.
+    """
+    LOADED: gl.constexpr = CONFIG.layouts.loaded
+    STRIPS: gl.constexpr = CONFIG.head_dim // 64
+    cache, found = keys.cache, find_tile(keys, 0, LOADED, SOURCE, CONFIG)
+    ahead = find_tile(keys, 1, LOADED, SOURCE, CONFIG)
+    first_four = load_strips(cache, found, LOWER_STRIPS, LOWER_STRIPS + 4, SOURCE, CONFIG)
+    _prefetch_tile(cache, found, SOURCE, LOADED)
+    _prefetch_tile(cache, ahead, SOURCE, LOADED)
+    for tile in range(keys.tiles):
+        stage = (before + tile) % STAGES
+        await_tile(ring.upper_emptied, before + tile - STAGES)
+        ring.bias.index(stage).store(bias_of(found[0]))
+        beyond = find_tile(keys, tile + 2, LOADED, SOURCE, CONFIG)
+        strips, targets = first_four, _strips_of(ring.upper, stage)
+        if STRIPS > 8:
+            targets += (ring.rope.index(stage),)
+        targets += _strips_of(ring.lower, stage)
+        for i in gl.static_range(STRIPS):
+            strips += _load_pair(
+                cache, found if i + 4 < STRIPS else ahead, LOWER_STRIPS + i + 4, SOURCE, CONFIG
+            )
+            if i == STRIPS - LOWER_STRIPS:
+                signal(ring.upper_filled.index(stage))
+                await_tile(ring.lower_emptied, before + tile - STAGES)
+            strip = decode_strip(strips[i], cache, (LOWER_STRIPS + i) % STRIPS, SOURCE, CONFIG)
+            targets[i].store(strip)
+        signal(ring.lower_filled.index(stage))
+        _prefetch_tile(cache, beyond, SOURCE, LOADED)
+        first_four, found, ahead = strips[STRIPS:], ahead, beyond
+
+
+@gluon.jit
+def _load_pair(
+    cache: gl.tuple, found: gl.tuple, TURN: gl.constexpr, CACHE: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tuple:
+    """An even strip and the one after it, which may share its scale. An odd one brings none."""
+    STRIPS: gl.constexpr = CONFIG.head_dim // 64
+    FIRST: gl.constexpr = TURN % STRIPS
+    STOP: gl.constexpr = FIRST if FIRST % 2 else min(FIRST + 2, STRIPS)
+    return load_strips(cache, found, FIRST, STOP, CACHE, CONFIG)
+
+
+@gluon.jit
 def _strips_of(half: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.tuple:
     strips: gl.tuple = ()
     for i in gl.static_range(LOWER_STRIPS):
@@ -124,7 +176,7 @@ def _prefetch_tile(
 ) -> None:
     """The registers hold too few keys in flight to cover the latency of the GPU's memory."""
     block, token = found[0][:, None], found[1][:, None]
-    _prefetch(codes_at(cache, block, token, CACHE), found[0], CACHE.codes.token, 12, LAYOUT)
+    _prefetch(codes_at(cache, block, token, CACHE), found[0], CACHE.codes.token, 8, LAYOUT)
     if CACHE.group == 64:
         _prefetch(scales_at(cache, block, token, CACHE), found[0], 8, 4, LAYOUT)
 

@@ -14,20 +14,24 @@ from mqa_kernels.latent.device_code.hopper_ring import (
     OPERAND,
     STAGES,
     STORED,
+    VECTOR,
     await_tile,
     barrier,
     new_ring,
     share_queries,
     signal,
 )
-from mqa_kernels.latent.device_code.scores import finish, place_queries, score_scale, weigh
+from mqa_kernels.latent.device_code.scores import finish, hide_unseen, place_queries, score_scale
 from mqa_kernels.softmax.device_code.online import NO_PEAK
 
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 16]))
 """Of the scores `[keys, queries]`, and of each half of the output `[256, queries]`."""
 BY_QUERY = gl.constexpr(gl.SliceLayout(0, PRODUCT.value))
 BY_KEY = gl.constexpr(gl.SliceLayout(1, PRODUCT.value))
+EVERYWHERE = gl.constexpr(gl.DistributedLinearLayout([[1], [2]], [[0]] * 5, [[0]] * 2, [], [4]))
 
+MAX_WEIGHT = gl.constexpr(256.0)
+"""A tile's peak takes all four warps to find. So the old one stays until a weight exceeds this."""
 LOADER_REGISTERS = gl.constexpr(160)
 
 
@@ -74,19 +78,24 @@ def _attend(
     peak = gl.full([16], NO_PEAK, gl.float32, BY_ROW)
     row = place_queries(gl.arange(0, 16, BY_ROW), share, CONFIG)[0]
     member = gl.arange(0, 64, gl.SliceLayout(0, totals.type.layout))
+    highest = gl.full([16, 64], NO_PEAK, gl.float32, totals.type.layout)
+    heavy_warps = gl.allocate_shared_memory(gl.int32, [4], VECTOR)
 
     for tile in range(tiles):
         stage = tile % STAGES
         products = _products(queries, ring, tile)
         scores = (products * scale + ring.bias.index(stage).load(BY_KEY)[:, None]).T
-        weights, new_peak = weigh(scores, peak, row, first + tile * 64, member, share, CONFIG)
-        shared_weights.store(weights.to(CONFIG.operand))
-        decay = gl.exp2(peak - new_peak)
-        peak, totals = new_peak, totals * decay[:, None] + weights
-        decay = gl.convert_layout(decay, BY_QUERY, assert_trivial=True)[None, :]
-        lower, upper = lower * decay, upper * decay
-        hopper.fence_async_shared()
-        barrier()
+        scores = hide_unseen(scores, row, first + tile * 64, member, share, CONFIG)
+        highest = gl.maximum(highest, scores)
+        weights = gl.exp2(scores - peak[:, None])
+        is_heavy = (weights > MAX_WEIGHT).to(gl.int32)
+        heavy_warps.store(gl.max(is_heavy.reshape(16, 4, 16).permute(1, 0, 2).reshape(4, 256), 1))
+        _share(weights, shared_weights)
+        if gl.max(heavy_warps.load(EVERYWHERE)) > 0:
+            lower, upper, totals, peak = _raise_peak((lower, upper, totals, peak), scores)
+            weights = gl.exp2(scores - peak[:, None])
+            _share(weights, shared_weights)
+        totals += weights
 
         upper = _add_values(upper, ring.upper.index(stage), shared_weights)
         lower = _add_values(lower, ring.lower.index(stage), shared_weights)
@@ -95,6 +104,8 @@ def _attend(
         lower = hopper.warpgroup_mma_wait(0, deps=[lower])
         signal(ring.lower_emptied.index(stage))
 
+    # A caller may want the true peak.
+    lower, upper, totals, peak = _raise_peak((lower, upper, totals, peak), highest)
     BY_STORED_QUERY: gl.constexpr = gl.SliceLayout(1, STORED)
     peak, total = (
         gl.convert_layout(peak, BY_STORED_QUERY),
@@ -105,6 +116,22 @@ def _attend(
         sums = (gl.convert_layout(halves[i].T, STORED), peak, total)
         dim = i * 256 + axes(16, 256, STORED)[1]
         finish(call, share, sums, gl.arange(0, 16, BY_STORED_QUERY), dim, CONFIG)
+
+
+@gluon.jit
+def _share(weights: gl.tensor, shared_weights: gl.shared_memory_descriptor) -> None:
+    shared_weights.store(weights.to(shared_weights.dtype))
+    hopper.fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def _raise_peak(sums: gl.tuple, scores: gl.tensor) -> gl.tuple:
+    lower, upper, totals, old_peak = sums
+    peak = gl.maximum(old_peak, gl.max(scores, axis=1))
+    decay = gl.exp2(old_peak - peak)
+    by_query = gl.convert_layout(decay, BY_QUERY, assert_trivial=True)[None, :]
+    return lower * by_query, upper * by_query, totals * decay[:, None], peak
 
 
 @gluon.jit

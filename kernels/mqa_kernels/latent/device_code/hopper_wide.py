@@ -25,9 +25,11 @@ from mqa_kernels.latent.device_code.hopper_ring import (
     signal,
 )
 from mqa_kernels.latent.device_code.scores import (
-    finish,
+    finish_whole,
+    hide_unseen,
     place_queries,
     score_scale,
+    store_partial,
     weigh,
 )
 from mqa_kernels.softmax.device_code.online import NO_PEAK
@@ -35,6 +37,16 @@ from mqa_kernels.softmax.device_code.online import NO_PEAK
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 HALF = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 BY_QUERY = gl.constexpr(gl.SliceLayout(1, HALF.value))
+FOURS = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64], [0, 128]],
+        lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, 256],
+    )
+)
+"""`HALF` after one shuffle. With four neighbours to a lane, 16-bit stores fill whole sectors."""
 
 LOWER_REGISTERS = gl.constexpr(160)
 LOADER_REGISTERS = gl.constexpr(144)
@@ -114,7 +126,8 @@ def _score_and_sum_upper(
         products = _products(queries, ring, handover, tile)
         bias = ring.bias.index(stage).load(BY_KEY)[None, :]
         scores, member = products * scale + bias, gl.arange(0, 64, BY_KEY)
-        weights, new_peak = weigh(scores, peak, row, first + tile * 64, member, share, CONFIG)
+        scores = hide_unseen(scores, row, first + tile * 64, member, share, CONFIG)
+        weights, new_peak = weigh(scores, peak)
         decay, rounded = gl.exp2(peak - new_peak), weights.to(CONFIG.operand)
         adding = hopper.warpgroup_mma(
             gl.convert_layout(rounded, gl.DotOperandLayout(0, HALF, 2), assert_trivial=True),
@@ -183,7 +196,15 @@ def _products(queries: gl.tuple, ring: gl.tuple, handover: gl.tuple, tile: gl.te
 def _finish_half(
     call: gl.tuple, share: gl.tuple, sums: gl.tuple, FIRST: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    finish(call, share, sums, gl.arange(0, 64, BY_QUERY), FIRST + axes(64, 256, HALF)[1], CONFIG)
+    query = gl.arange(0, 64, BY_QUERY)
+    if share.splits == 1:
+        output, starts, exists = finish_whole(call, share, sums, query, CONFIG)
+        output = gl.convert_layout(output.to(starts.dtype.element_ty), FOURS)
+        starts = gl.convert_layout(starts, gl.SliceLayout(1, FOURS), assert_trivial=True)
+        exists = gl.convert_layout(exists, gl.SliceLayout(1, FOURS), assert_trivial=True)
+        gl.store(starts[:, None] + FIRST + axes(64, 256, FOURS)[1], output, exists[:, None])
+    else:
+        store_partial(call, share, sums, query, FIRST + axes(64, 256, HALF)[1], CONFIG)
 
 
 @gluon.jit

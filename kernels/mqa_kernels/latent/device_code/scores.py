@@ -7,7 +7,7 @@ import triton.language as tl
 
 from mqa_kernels.device_code.factors import load_factor
 from mqa_kernels.device_code.floats import fp8_to_half
-from mqa_kernels.softmax.device_code.online import LN_2, LOG2_E, normalize, store_result
+from mqa_kernels.softmax.device_code.online import LN_2, LOG2_E, finish_rows, normalize
 
 
 class Share(NamedTuple):
@@ -59,21 +59,26 @@ def bias_of(block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weigh(
+def hide_unseen(
     scores: tl.tensor,
-    peak: tl.tensor,
     row: tl.tensor,
     first: tl.tensor,
     member: tl.tensor,
     share: tl.tuple,
     CONFIG: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The weights of keys `first + member`, and the peak of each query that they are under."""
+) -> tl.tensor:
+    """Of keys `first + member`, those that a causal row does not see score -inf."""
     if CONFIG.is_causal and CONFIG.heads < CONFIG.queries:
         before_end = share.first_end - first
         if (before_end < CONFIG.tile) | (before_end + share.row_count - 1 > share.window):
             distance = (before_end + row)[:, None] - member[None, :]
             scores = tl.where((distance > 0) & (distance <= share.window), scores, -float("inf"))
+    return scores
+
+
+@triton.jit
+def weigh(scores: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The keys' weights, and the peak of each query that they are under."""
     peak = tl.maximum(peak, tl.max(scores, axis=1))
     return tl.exp2(scores - peak[:, None]), peak
 
@@ -88,15 +93,40 @@ def finish(
     CONFIG: tl.constexpr,
 ) -> None:
     """A row that is not split is finished here. The others leave a partial result to be merged."""
+    if share.splits == 1:
+        output, starts, exists = finish_whole(call, share, sums, query, CONFIG)
+        tl.store(starts[:, None] + dim, output, exists[:, None])
+    else:
+        store_partial(call, share, sums, query, dim, CONFIG)
+
+
+@triton.jit
+def finish_whole(
+    call: tl.tuple, share: tl.tuple, sums: tl.tuple, query: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """Stores all but the outputs. Returns those, where each goes, and whether it exists."""
+    weighted, peak, total = sums
+    row, head, exists = place_queries(query, share, CONFIG)
+    vector = (share.first_row + row).to(tl.int64) * CONFIG.heads + head
+    output, log_total = normalize(weighted, peak, total)
+    output = finish_rows(call.result, vector, head, exists, output, log_total)
+    if call.peaks is not None:
+        tl.store(call.peaks + vector, tl.where(total == 0, -float("inf"), peak * LN_2), exists)
+    return output, call.result.output + vector * 512, exists
+
+
+@triton.jit
+def store_partial(
+    call: tl.tuple,
+    share: tl.tuple,
+    sums: tl.tuple,
+    query: tl.tensor,
+    dim: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> None:
     weighted, peak, total = sums
     row, head, exists = place_queries(query, share, CONFIG)
     output, log_total = normalize(weighted, peak, total)
-    if share.splits == 1:
-        vector = (share.first_row + row).to(tl.int64) * CONFIG.heads + head
-        store_result(call.result, vector, head, exists, dim, output, log_total, 512)
-        if call.peaks is not None:
-            tl.store(call.peaks + vector, tl.where(total == 0, -float("inf"), peak * LN_2), exists)
-    else:
-        partial = (share.first_partial + row * share.splits).to(tl.int64) * CONFIG.heads + head
-        tl.store(call.partials.outputs + partial[:, None] * 512 + dim, output, exists[:, None])
-        tl.store(call.partials.log_totals + partial, log_total, exists)
+    partial = (share.first_partial + row * share.splits).to(tl.int64) * CONFIG.heads + head
+    tl.store(call.partials.outputs + partial[:, None] * 512 + dim, output, exists[:, None])
+    tl.store(call.partials.log_totals + partial, log_total, exists)

@@ -18,6 +18,7 @@ from mqa_kernels.latent.device_code.keys import (
 from mqa_kernels.latent.device_code.scores import (
     bias_of,
     finish,
+    hide_unseen,
     load_queries,
     place_queries,
     score_scale,
@@ -78,7 +79,7 @@ def _add_tiles(
             products = tl.dot(queries[i], strips[i].T, products)
 
         scores = products * scale + bias_of(block)[None, :]
-        weights, new_peak = weigh(scores, peak, row, first, member, share, CONFIG)
+        weights, new_peak = weigh(hide_unseen(scores, row, first, member, share, CONFIG), peak)
         decay = tl.exp2(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, axis=1)
         added: tl.tuple = ()
