@@ -22,6 +22,7 @@ class LatentCall(_CacheCall):
     heads: int = 16
     block_size: int = 64
     huge: bool = True
+    fp8_queries: bool = False
 
     def cache(self) -> mqa.LatentCache:
         name = _element(self.format).name if self.format in ("fp8", "foreign") else self.format
@@ -30,6 +31,7 @@ class LatentCall(_CacheCall):
 
     def inputs(self) -> tuple[torch.Tensor, mqa.LatentScoring]:
         dtype = torch.float16 if self.format.startswith("float16") else torch.bfloat16
+        dtype = _element("fp8").dtype if self.fp8_queries else dtype
         q = torch.empty(1, self.heads, self.cache().layout.head_dim, dtype=dtype)
         return q, mqa.LatentScoring(softmax_scale=1.0, sinks=torch.empty(self.heads))
 
@@ -74,6 +76,7 @@ def latent_calls(backends: tuple[str, ...]) -> Iterator[LatentCall]:
         yield Dense("fp8", block_size=1, packed=True, backend=backend)
         yield Dense("foreign", 8, backend=backend)
         yield Dense("fp8_656", backend=backend)
+    yield Dense("fp8", fp8_queries=True, backend="gluon_hopper")
     for backend, heads in product(backends, (16, 128)):
         yield Sparse("bfloat16", heads, block_size=1, slots=True, backend=backend)
         yield Sparse("fp8", heads, backend=backend)

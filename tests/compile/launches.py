@@ -131,7 +131,8 @@ class LatentLaunch(Launch):
 
     @property
     def operand(self) -> str:
-        return "f16" if self.call.format.startswith("float16") else "bf16"
+        is_half = self.call.format.startswith("float16") or self.call.fp8_queries
+        return "f16" if is_half else "bf16"
 
     def load_bytes(self, chip: Chip) -> int:
         """As wide as a strip of 64 elements allows, if each thread takes its share."""

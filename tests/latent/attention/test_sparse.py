@@ -110,6 +110,23 @@ def test_golden_prefill(target):
     torch.testing.assert_close(results.peaks, g.expected_max_logits, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("format", ["bfloat16", "float16"])
+@pytest.mark.parametrize("rise", [-3, 1, 3, 30])
+@pytest.mark.every_body
+def test_scores_that_rise_from_tile_to_tile(target, format, rise):
+    layout = LatentLayout(format=format, block_size=1)
+    keys, q = torch.randn(6 * 64, 576), torch.zeros(1, 16, 576)
+    keys[:, -1], q[0, 1::5, -1] = rise * (torch.arange(len(keys)) // 64), 1
+    keys, q = (x.to(target.device, layout.token.dtype) for x in (keys, q))
+    cache = LatentCache.from_blocks(layout, keys.view(torch.uint8))
+    listed = KeyList(cache, torch.arange(len(keys), dtype=torch.int32, device=q.device)[None])
+    scoring = LatentScoring(softmax_scale=1.0)
+    results = flash_mla_results(target, q, [listed], scoring, peaks=True)
+    assert_matches(results, q, [keys.float()], scoring)
+    peaks = (q.float() @ keys.float().T).amax(-1)
+    torch.testing.assert_close(results.peaks, peaks, rtol=1e-5, atol=1e-4)
+
+
 @pytest.mark.parametrize("format", TOKENS)
 @pytest.mark.every_body
 def test_every_format(target, format):
