@@ -19,8 +19,9 @@ Bytes: TypeAlias = Any
 
 STAGING_BYTES = 2 << 20
 """Larger copies go in chunks of this size, between which other calls may run."""
-DIRECT_BYTES = 4 << 20
-"""The same for a lane's transfers, whose chunks take no copy on the host."""
+DIRECT_BYTES = 16 << 20
+"""The same for a lane's transfers, whose chunks take no copy on the host. With smaller ones, two
+lanes finish their requests together, and the bus then idles while the client copies both."""
 
 
 class TensorType(NamedTuple):

@@ -243,6 +243,7 @@ def test_a_lanes_blocks_are_not_staged_and_pause_between_chunks(server, client, 
         copy(target, source, lambda: (pauses.append(pauses.pop() + 1), pause()))
 
     monkeypatch.setattr(staging, "_copy_in_chunks", spy)
+    monkeypatch.setattr(staging, "DIRECT_BYTES", 4 << 20)
     with Client(server.address, lane=lane) as own:
         cache = own.create_index_cache("index", layers=1, num_blocks=1500)
         cache.import_blocks(layer=0, block_ids=range(1500), blocks=random_blocks(1500))
