@@ -18,6 +18,9 @@ _ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.e
 _SCRATCH_ALIGNMENT = 256
 _SCRATCH = -1
 """Its address comes after those of the arguments."""
+_allocate: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+_free: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
+"""A CPU build of torch has neither."""
 
 _recorder: ContextVar["_Recorder | None"] = ContextVar("recorder", default=None)
 _one_at_a_time = threading.Lock()
@@ -42,18 +45,21 @@ class _Arguments(NamedTuple):
 class Recording(NamedTuple):
     launches: list[tuple[Any, int, _Arguments]]
     scratch_bytes: int
-    device: torch.device
 
     def replay(self, addresses: list[int], stream: int) -> None:
         """`addresses` are those of the call's tensors."""
-        if self.scratch_bytes:
-            scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
-            addresses.append(scratch.data_ptr())
-        for binary, grid, arguments in self.launches:
-            binary.run(
-                grid, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None,
-                *arguments.at(addresses),
-            )  # fmt: skip
+        # A tensor would take three times as long to allocate, which is a tenth of a short call.
+        scratch = self.scratch_bytes and _allocate(self.scratch_bytes, stream)
+        addresses.append(scratch)
+        try:
+            for binary, grid, arguments in self.launches:
+                binary.run(
+                    grid, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None,
+                    *arguments.at(addresses),
+                )  # fmt: skip
+        finally:
+            if scratch:
+                _free(scratch)  # Only later work on this stream can get it.
 
 
 def record(call: Callable[[], None], tensors: Sequence[torch.Tensor]) -> Recording | None:
@@ -68,7 +74,7 @@ def record(call: Callable[[], None], tensors: Sequence[torch.Tensor]) -> Recordi
             call()
     finally:
         _recorder.reset(token)
-    recording = Recording(recorder.launches, recorder.scratch_bytes, tensors[0].device)
+    recording = Recording(recorder.launches, recorder.scratch_bytes)
     return recording if recorder.is_complete else None
 
 

@@ -13,8 +13,10 @@ from mqa_kernels.recording import Recording, note_launch, record, stop_recording
 from tests.support import FN, random_index_cache
 
 
-def test_pointers_follow_their_own_argument_even_if_two_share_memory():
-    launches = []
+def test_pointers_follow_their_own_argument_even_if_two_share_memory(monkeypatch):
+    launches, freed = [], []
+    monkeypatch.setattr("mqa_kernels.recording._allocate", lambda size, stream: 2**20 * stream)
+    monkeypatch.setattr("mqa_kernels.recording._free", freed.append)
     binary = SimpleNamespace(function=0, packed_metadata=0, run=lambda *x: launches.append(x))
     first, second = torch.zeros(2, 8)
 
@@ -26,8 +28,8 @@ def test_pointers_follow_their_own_argument_even_if_two_share_memory():
     record(call, [first, second]).replay([4096, 1024], stream=3)
     assert [launch[:4] for launch in launches] == [(7, 1, 1, 3), (1, 1, 1, 3)]
     assert launches[0][9:] == (4096 + 8, (1024 + 5, None, 0.5), "constant")
-    start, later, empty = launches[1][9:]
-    assert (later - start, empty) == (256 + 20, 0)
+    assert launches[1][9:] == (3 << 20, (3 << 20) + 256 + 20, 0)
+    assert freed == [3 << 20]
 
 
 @pytest.mark.parametrize(
