@@ -3,7 +3,6 @@
 This runs for every layer, where each Python call counts.
 """
 
-import copy
 import struct
 from time import perf_counter
 from typing import Any
@@ -50,8 +49,8 @@ class Bound:
 
     def advanced(self, split_kv: int) -> "Bound":
         """Its like for a later step. As another object, the earlier step can never send it."""
-        later = copy.copy(self)
-        later._fields = self._fields | {"split_kv": split_kv}
+        later = _new(type(self))
+        vars(later).update(vars(self), _fields=self._fields | {"split_kv": split_kv})
         return later
 
     def write(self, arguments: dict[str, Any], fence: int, timeout: float | None) -> None:

@@ -28,7 +28,7 @@ def checks_wait() -> bool:
 
 
 def check_int(name: str, value: object, low: int, high: int, multiple_of: int = 1) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool):
+    if type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool)):
         number = int(value)
         if low <= number <= high and number % multiple_of == 0:
             return number

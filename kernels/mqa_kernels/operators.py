@@ -46,6 +46,11 @@ def operator(*mutated: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
     return decorate
 
 
+def replayed(function: Callable[P, None]) -> Callable[P, None]:
+    """Like `operator`, for a function that `torch.compile` never meets."""
+    return lambda *args, **kwargs: _call(function, args, kwargs)
+
+
 def split_scalar(scalar: Scalar) -> tuple[float, torch.Tensor | None]:
     """An operator's argument has one type, so a number or a tensor takes two."""
     return (1.0, scalar) if isinstance(scalar, torch.Tensor) else (scalar, None)
@@ -71,7 +76,7 @@ def _call(function: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str
             device = value.get_device()
             facts += value.shape, value.stride(), value.dtype, device, address % 16, is_small
         else:
-            facts += type(value), value if isinstance(value, Hashable) else repr(value)
+            facts += type(value), value if value.__hash__ else repr(value)
     if device < 0 or device != torch._C._cuda_getDevice() or is_recording():
         return function(*args, **kwargs)
 

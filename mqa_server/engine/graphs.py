@@ -51,7 +51,7 @@ class _Buffers(NamedTuple):
         if self.plan is not None and use.plan is not None:
             self.plan.buffer.copy_(use.plan.buffer)
         if use.slots is not None:
-            self.slots.copy_(use.slots.uploaded[0])
+            self.slots.copy_(torch.from_numpy(use.slots.host.astype("int32")), non_blocking=True)
 
 
 class _Captured(NamedTuple):

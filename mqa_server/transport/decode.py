@@ -169,7 +169,7 @@ def _payload(name: str, tensor: pb.Tensor, memory: memoryview | None) -> Payload
             )
         data = memory[offset : offset + size]
     check_size(name, tensor, len(data))
-    return Payload(TensorType(_torch_dtype(tensor.dtype), tuple(tensor.shape)), data)
+    return Payload(TensorType(_torch_dtype(tensor.dtype), tuple(tensor.shape[:])), data)
 
 
 @cache

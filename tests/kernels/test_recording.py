@@ -94,4 +94,4 @@ def test_a_select_is_replayed_on_new_tensors_and_streams(monkeypatch, mode):
     replayed = {
         key[0].__name__ for key, found in recordings.items() if isinstance(found, Recording)
     }
-    assert replayed >= {"_plan", "_select"}
+    assert replayed >= {"_plan_uploaded", "_select"}

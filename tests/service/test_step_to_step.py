@@ -93,6 +93,25 @@ def test_a_bad_step_is_refused_and_changes_nothing(client, cache, changes, messa
     np.testing.assert_array_equal(cache.export_blocks(layer=0, block_ids=range(BLOCKS)), before)
 
 
+def test_a_step_takes_the_place_of_the_one_that_it_follows(cache):
+    for grown in range(1, 4):
+        with cache.step(**batch_of(600 + grown, 90)) as step:
+            step.select(**call_of("select"))
+    (link,) = cache._connection._idle
+    assert len([known for known in link._steps if known is not None]) == 1
+
+
+def test_a_decodes_binding_serves_other_rows_of_the_same_number(client, linked):
+    cache = opened_with(linked, filled(client, "attend", "stepped"))
+    call = call_of("attend") | {"keys": None, "values": None}
+    for offsets in ([0, 1, 2], [0, 2, 2], [0, 0, 1], [0, 1, 2]):
+        batch = batch_of(600, 90) | {"cu_seqlens_q": offsets, "slots": None}
+        expected = client.kv_cache("stepped").attend(**call, **batch)
+        with cache.step(**batch) as step:
+            actual = step.attend(**call)
+        np.testing.assert_allclose(actual.output, expected.output, atol=1e-2)
+
+
 def test_a_step_of_a_deleted_cache_is_refused(client, cache):
     client.delete_cache("stepped")
     filled(client, "select", "stepped")

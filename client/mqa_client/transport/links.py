@@ -45,6 +45,8 @@ class Link:
         self._offer: Offer | None = None
         self._steps: list[pb.Step | None] = [None] * STEPS_PER_STREAM
         self._opened = 0
+        self._places = [0] * wire.BINDINGS_PER_LINK
+        """Where each binding's step was opened."""
         self.pid = os.getpid()
         self.unpin: Callable[[], object] | None = None
         """Set once `bound_memory` has been pinned for a GPU."""
@@ -85,6 +87,7 @@ class Link:
         if offer is not None:
             offer.link, offer.number = self, self._offered % wire.BINDINGS_PER_LINK
             message.bind, self._offered = offer.number, self._offered + 1
+            self._places[offer.number] = message.step
             with LOCK:
                 self.bindings[offer.number] = offer
         if self._memory is None:
@@ -92,11 +95,12 @@ class Link:
         codec = SharedMemoryCodec(self._memory, may_attach=self.takes_large)
         return parts(message, request, rpc, codec)
 
-    def _name(self, step: pb.Step, message: pb.RunStepsRequest) -> None:
-        """Also opens the step, unless this link has carried it."""
+    def _name(self, step: pb.Step, message: pb.RunStepsRequest, ended: int | None = None) -> None:
+        """Also opens the step, unless this link has carried it. `ended` is a place that is free."""
         index = next((i for i, known in enumerate(self._steps) if known is step), None)
         if index is None:
-            index, self._opened = self._opened % STEPS_PER_STREAM, self._opened + 1
+            if (index := ended) is None:
+                index, self._opened = self._opened % STEPS_PER_STREAM, self._opened + 1
             self._steps[index] = step
             message.open.CopyFrom(step)
         message.step = index
@@ -108,7 +112,9 @@ class Link:
     def pack_advance(self, bound: Any, step: pb.Step, timeout: float | None) -> list[Buffer]:
         self.bindings[bound.number] = None
         message = pb.RunStepsRequest(advance=bound.number, timeout=timeout)
-        self._name(step, message)
+        # The ended step's memory, at both ends, is then used again while the CPU still caches it.
+        self._name(step, message, self._places[bound.number])
+        self._places[bound.number] = message.step
         return [message.SerializeToString()]
 
     def unpack_advance(self, bound: Any, data: Buffer) -> Any:

@@ -120,7 +120,7 @@ def check_header(field: str, tensor: pb.Tensor) -> None:
         raise WireError(f"{field}.dtype is {tensor.dtype}; it must be a Dtype other than 0")
     if len(tensor.shape) > MAX_RANK:
         raise WireError(f"{field}.shape has {len(tensor.shape)} sizes; the limit is {MAX_RANK}")
-    shape = list(tensor.shape)
+    shape = tensor.shape[:]  # Twice as fast as `list`, which ends on an exception.
     # An empty tensor needs no data, but its other sizes could still overflow a stride.
     if min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) > MAX_SIZE:
         raise WireError(
@@ -129,7 +129,7 @@ def check_header(field: str, tensor: pb.Tensor) -> None:
 
 
 def check_size(field: str, tensor: pb.Tensor, size: int) -> None:
-    shape, dtype = list(tensor.shape), DTYPES[tensor.dtype]
+    shape, dtype = tensor.shape[:], DTYPES[tensor.dtype]
     if size != (needed := math.prod(shape) * dtype.itemsize):
         raise WireError(f"{field}.data has {size} bytes; {dtype} {shape} needs {needed}")
 

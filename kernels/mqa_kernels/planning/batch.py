@@ -43,11 +43,9 @@ class BatchShape(NamedTuple):
     def of(cls, rows: Rows | DeviceRows, block_size: int, max_keys: int | None) -> "BatchShape":
         count, tables = len(rows), rows.block_tables
         if isinstance(rows, Rows):
-            # Rounded, so that the steps of a decode keep one shape.
-            keys = min(bucket(-(-rows.longest // TABLE_PADDING)) * TABLE_PADDING, MAX_CONTEXT)
             most = int(np.bincount(rows.sequences).max(initial=0))
             is_prefill = count > 2 * _count_last_blocks(rows, block_size)
-            return cls(count, len(rows.block_tables), keys, most, count, is_prefill)
+            return cls(count, len(rows.block_tables), _room_for(rows), most, count, is_prefill)
         if tables is None:
             sequences = 1 if rows.context_lens is None else len(rows.context_lens)
             keys = rows.num_keys or 0
@@ -57,6 +55,18 @@ class BatchShape(NamedTuple):
         runs = count if rows.context_lens is None else min(count, 2 * sequences + 1)
         is_prefill = count > 2 * sequences or count >= _PREFILL_ROWS
         return cls(count, sequences, keys, rows.max_query_len, runs, is_prefill)
+
+    def holds(self, rows: Rows, block_size: int) -> bool:
+        """Whether a plan of this shape suits these rows."""
+        # Only speed depends on the rest, so a decode's next step is spared working that out.
+        if self.max_query_len == 1 and self.rows == self.sequences and not self.is_prefill:
+            return (len(rows), len(rows.block_tables), _room_for(rows)) == self[:3]
+        return BatchShape.of(rows, block_size, None) == self
+
+
+def _room_for(rows: Rows) -> int:
+    """In keys. It is rounded, so that the steps of a decode keep one shape."""
+    return min(bucket(-(-rows.longest // TABLE_PADDING)) * TABLE_PADDING, MAX_CONTEXT)
 
 
 def _count_last_blocks(rows: Rows, block_size: int) -> int:

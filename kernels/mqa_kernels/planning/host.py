@@ -13,17 +13,21 @@ from mqa_kernels.planning.device_rows import DeviceRows
 from mqa_kernels.planning.rows import MAX_CONTEXT, Rows
 
 
-def upload(rows: Rows, batch: Batch) -> DeviceRows:
-    """In one copy, and unchecked."""
+def upload(rows: Rows, batch: Batch) -> tuple[torch.Tensor, int]:
+    """In one copy, and unchecked. Also returns the width of the tables."""
     tables = rows.block_tables[:, : -(-batch.shape.max_keys // batch.block_size)]
-    columns = (rows.sequences, rows.starts, rows.ends, rows.first_new)
-    packed = np.concatenate([*columns, tables.ravel()], dtype=np.int64)
-    sent = torch.from_numpy(packed).to(batch.device.torch_device)
-    sequences, starts, ends, first_new, entries = sent.split([len(rows)] * 4 + [tables.size])
+    columns = (rows.sequences, rows.starts, rows.ends, rows.first_new, tables)
+    packed = torch.from_numpy(np.concatenate(columns, axis=None, dtype=np.int64))
+    return packed.to(batch.device.torch_device, non_blocking=True), tables.shape[1]
+
+
+def uploaded_rows(sent: torch.Tensor, width: int, batch: Batch) -> DeviceRows:
+    count, table_shape = batch.shape.rows, (batch.shape.sequences, width)
+    sequences, starts, ends, first_new, entries = sent.split([count] * 4 + [len(sent) - 4 * count])
     return DeviceRows(
-        num_rows=len(rows),
+        num_rows=count,
         max_query_len=batch.shape.max_query_len,
-        block_tables=entries.view(tables.shape),
+        block_tables=entries.view(table_shape),
         row_sequences=sequences,
         row_starts=starts,
         row_ends=ends,

@@ -1,6 +1,5 @@
 """A plan: one buffer on the device, and a description of it that follows from shapes alone."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Iterator
@@ -14,9 +13,9 @@ import torch
 from mqa_kernels.checks import checks_wait
 from mqa_kernels.device import Backend, Device
 from mqa_kernels.errors import InvalidArgument
-from mqa_kernels.operators import operator
+from mqa_kernels.operators import operator, replayed
 from mqa_kernels.planning import host
-from mqa_kernels.planning.batch import Batch, BatchShape, bucket
+from mqa_kernels.planning.batch import Batch, bucket
 from mqa_kernels.planning.chunks import cut_chunks
 from mqa_kernels.planning.columns import Counts, Item, Row
 from mqa_kernels.planning.device_rows import TENSOR_FIELDS, DeviceRows, check_rows_on, tensors_of
@@ -142,12 +141,12 @@ class Plan(Generic[S]):
             plan = cls(spec, batch.new_buffer(), rows)
             plan.update()
             return plan
-        buffer, counts = _fill(batch, rows)
+        buffer, counts = _fill(_named(batch), rows)
         if counts is None:
             # The host names the bad value. It passes one that lies between two rows' ranges.
             rows = host.checked(rows, batch)
             batch = batch.with_sequences(len(rows.block_tables))
-            buffer, counts = _fill(batch, rows)
+            buffer, counts = _fill(_named(batch), rows)
         return cls(replace(spec, batch=batch, counts=counts or spec.counts), buffer)
 
     def following(self, rows: Rows) -> tuple[Self, int] | None:
@@ -156,17 +155,17 @@ class Plan(Generic[S]):
         It takes a fraction of a new plan's time. None if the rows do not fit, or are bad.
         """
         spec, batch = self._padded, self.spec.batch
-        if BatchShape.of(rows, batch.block_size, None) != batch.shape or not spec.holds(rows):
+        if not batch.shape.holds(rows, batch.block_size) or not spec.holds(rows):
             return None
-        buffer, counts = _fill(batch, rows)
+        buffer, counts = _fill(self._names[1], rows)
         if counts is None or any(
             needed > room
             for own, launched in zip(counts, spec.counts, strict=True)
             for needed, room in zip(own[:3], launched[:3], strict=True)
         ):
             return None
-        plan = copy.copy(self)
-        plan.spec, plan.buffer, plan._names = spec, buffer, (self._padded_name, self._names[1])
+        plan, names = object.__new__(type(self)), (self._padded_name, self._names[1])
+        vars(plan).update(vars(self), spec=spec, buffer=buffer, _names=names)
         return plan, spec.split_kv or max(1, *(own.splits for own in counts))
 
     @functools.cached_property
@@ -244,10 +243,10 @@ class Plan(Generic[S]):
 
     def check(self) -> None:
         """Waits for the last update, and raises if that met a value out of range."""
-        if self._rows is not None and (errors := self._summary()[1]).any():
+        if self._rows is not None and any(errors := self._summary()[1]):
             host.download(self._rows, self.spec.batch)
             raise InvalidArgument(
-                f"sequence {errors.argmax()} had a length, an offset or a block id out of range "
+                f"sequence {errors.index(1)} had a length, an offset or a block id out of range "
                 "when the plan was last updated"
             )
 
@@ -266,34 +265,40 @@ class Plan(Generic[S]):
                 spec, division, counts, arrays.counts[number], rows, tables, items, own.merges
             )
 
-    def _summary(self) -> tuple[tuple[Counts, ...], np.ndarray]:
+    def _summary(self) -> tuple[tuple[Counts, ...], list[int]]:
         return _summary(self.spec.batch, self.buffer)
 
 
-def _fill(batch: Batch, rows: Rows) -> tuple[torch.Tensor, tuple[Counts, ...] | None]:
+def _fill(named: Named, rows: Rows) -> tuple[torch.Tensor, tuple[Counts, ...] | None]:
     """A new buffer, and its counts unless the device found a bad value. The host would raise."""
+    batch: Batch = named.value
     buffer = batch.new_buffer()
     if not batch.runs_kernels:
         rows = host.checked(rows, batch)
         host.fill_on_host(batch.arrays(buffer), rows, batch)
         return buffer, host.counts_on_host(rows, batch)
-    named = _named(batch)
-    _plan(named.name, buffer, None, *tensors_of(host.upload(rows, batch)))
+    _plan_uploaded(named.name, buffer, *host.upload(rows, batch))
     counts, errors = _summary(batch, buffer)
-    return buffer, None if errors.any() else counts
+    return buffer, None if any(errors) else counts
 
 
-def _summary(batch: Batch, buffer: torch.Tensor) -> tuple[tuple[Counts, ...], np.ndarray]:
+def _summary(batch: Batch, buffer: torch.Tensor) -> tuple[tuple[Counts, ...], list[int]]:
     """Waits for the counts and the errors."""
-    summary, size = buffer[: batch.summary_size].cpu().numpy(), len(Counts._fields)
+    summary, size = buffer[: batch.summary_size].tolist(), len(Counts._fields)
     counts = tuple(
         # The scheduler is not launched for a division that can have no items.
-        Counts(*summary[number * size :][:size].tolist())
+        Counts(*summary[number * size :][:size])
         if batch.has_items and own.max_groups
         else own.capacity._replace(splits=own.max_groups and own.split_kv)
         for number, own in enumerate(batch.divisions)
     )
     return counts, summary[len(counts) * size :]
+
+
+@replayed
+def _plan_uploaded(batch_name: str, buffer: torch.Tensor, sent: torch.Tensor, width: int) -> None:
+    rows = host.uploaded_rows(sent, width, _by_name[batch_name].value)
+    _plan(batch_name, buffer, None, *tensors_of(rows))
 
 
 @operator("buffer")

@@ -97,6 +97,8 @@ class Rows:
         else:
             check_shape("context_lens", lens.shape, (batch,))
             check_range("context_lens", lens, 0, MAX_CONTEXT)
+            if next_n == 1:
+                return cls(tables, np.arange(batch), np.zeros(batch, np.int64), lens, lens - 1)
             ends = np.maximum(lens[:, None] + np.arange(1 - next_n, 1), 0).ravel()
             first_new = (lens - next_n).repeat(next_n)
         return cls(tables, np.arange(batch).repeat(next_n), ends * 0, ends, first_new)
