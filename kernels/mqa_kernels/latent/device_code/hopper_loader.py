@@ -58,8 +58,9 @@ def _copy_tiles(
         start = codes_at(keys.cache, block[:, None], token[:, None], SOURCE)
         stage, exists = (before + tile) % STAGES, block[:, None] >= 0
         columns = axes(64, 256, COPIED)[1]
-        # The lower half's stage comes free so late that there is only time to copy from L2.
-        _prefetch(start, block, 256, 8, COPIED)
+        if CONFIG.queries == 64:
+            # The lower half's stage comes free so late that there is only time to copy from L2.
+            _prefetch(start, block, 256, 8, COPIED)
 
         await_tile(ring.upper_emptied, before + tile - STAGES)
         copy_async(ring.upper.index(stage), start + 256 + columns, exists)
