@@ -57,8 +57,7 @@ def _serves(backend: Backend, device: Device, layout: Layout) -> bool:
     if backend == "gluon_hopper":
         return (
             isinstance(layout, IndexLayout)
-            and layout.element == device.native_fp8
-            and not layout.shuffled
+            and (layout.fp4 or layout.element == device.native_fp8)
             and layout.head_dim == 128
             and layout.block_size % 64 == 0
         )

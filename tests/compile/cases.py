@@ -35,10 +35,10 @@ def _demanding() -> Iterator[Call]:
     """The first call to make a launch setting is its case."""
     for backend, heads in product(BACKENDS, (128, 64, 32)):
         shape = {"backend": backend, "heads": heads, "huge": True}
-        shuffled = backend != "gluon_hopper"
-        yield Logits("fp8", shuffled=shuffled, block_size=16 if shuffled else 64, **shape)
+        block_size = 64 if backend == "gluon_hopper" else 16
+        yield Logits("fp8", shuffled=True, block_size=block_size, **shape)
         yield Logits("foreign", shuffled=True, block_size=16, **shape)
-        yield Logits("fp8", foreign_queries=True, shuffled=shuffled, **shape)
+        yield Logits("fp8", foreign_queries=True, shuffled=True, **shape)
         yield Logits("fp4", shuffled=True, **shape)
     blocks = (("shuffled", None), ("plain", 16), ("plain", 64))
     for backend, head_dim, element, (order, block_size), group in product(
@@ -86,11 +86,13 @@ def _other_code() -> Iterator[Call]:
         yield Attend(64, "fp8", block_size=16, token_scales=True, backend=backend)
         yield Attend(64, block_size=16, backend=backend)
         yield Logits("fp8", block_size=16, shuffled=True, backend=backend)
+    yield from (Logits(element, backend="gluon_hopper") for element in ("fp8", "fp4"))
     yield Attend(80, order="plain", block_size=16)
     yield Attend(192, order="plain", block_size=1, value_head_dim=128)
     yield Attend(96, "fp8")
     yield UnplannedLogits("fp8", shuffled=True, block_size=16, huge=True, heads=63)
-    yield UnplannedLogits("fp4", shuffled=True, heads=63)
+    yield UnplannedLogits("fp4", block_size=16, heads=63)
+    yield UnplannedLogits("fp4", shuffled=True, heads=63, backend="gluon_hopper")
     yield IndexWrite("fp4")
 
 

@@ -59,7 +59,7 @@ SM_90 = Chip(
     "sm_90",
     ("cuda", 90, 32),
     227 * KIB,
-    _MMA | {"fp8": _on_tensor_cores("e4m3"), "fp4": _MMA["bf16"]},
+    _MMA | {"fp8": _on_tensor_cores("e4m3"), "fp4": rf"wgmma\..*\.s32\.s8\.s8|{_MMA['bf16']}"},
 )
 SM_80 = Chip("sm_80", ("cuda", 80, 32), 163 * KIB, _MMA | {"fp8": _MMA["f16"], "fp4": _MMA["bf16"]})
 

@@ -19,6 +19,7 @@ from tests.compile.sample import sample
 
 SM_90_STACK = {
     r"triton logits fp8\w*, up to 64 heads, 4 rows": 16,
+    r"gluon_hopper logits fp4": 152,
     r"triton prefill 16-bit head 64,": 72,
     r"triton prefill fp8 head 64,": 184,
     r"triton prefill fp8 head 256,": 360,

@@ -49,7 +49,7 @@ def other_architectures_are_missing():
 def hopper_is_whole():
     with compiling_for(SM_90) as launched:
         Logits("fp8", backend=None)()
-    assert len(gluon_launches(launched)) == 1
+    assert len({binary.hash for binary in gluon_launches(launched)}) == 2
 
 
 def hopper_does_not_import():

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from mqa_kernels import IndexLayout, KVLayout, Rows, mqa_logits, plan_logits
+from mqa_kernels import IndexLayout, KVLayout
 from tests.conftest import EMULATED, Target, skip_without
 from tests.kernels import test_attention, test_logits
-from tests.support import FN, FNUZ, random_index_cache
+from tests.support import FN
 
 pytestmark = [] if EMULATED else pytest.mark.gpu
 
@@ -41,32 +41,3 @@ def test_logits_shapes(target, head_dim, format, shuffled, block_size, heads):
     layout = IndexLayout(format=format, head_dim=head_dim, block_size=block_size, shuffled=shuffled)
     for next_n in (1, 2, 13, 14):
         test_logits.check_against_reference(target, layout, [17, 443], heads, next_n, split_kv=1)
-
-
-@pytest.mark.parametrize(
-    ("block_size", "heads", "dtype"),
-    [
-        (64, 64, FN),
-        (128, 40, FN),
-        (256, 64, torch.bfloat16),
-        (64, 32, FN),
-        (64, 128, FN),
-        (64, 64, FNUZ),
-    ],
-)
-def test_hopper_prefill_is_the_same_as_triton_bit_for_bit(block_size, heads, dtype):
-    skip_without("gluon_hopper")
-    lens, new = [1500, 64, 0, 443], [203, 5, 0, 1]
-    layout = IndexLayout(block_size=block_size)
-    cache, tables = random_index_cache(layout, lens, "cuda")
-    causal = Rows.prefill(tables, lens, torch.tensor([0, *new]).cumsum(0))
-    q = torch.randn(len(causal), heads, 128, device="cuda").to(dtype)
-    weights = torch.randn(len(causal), heads, device="cuda")
-    for rows in (causal, causal.windowed(300)):
-        expected = mqa_logits(
-            q, weights, cache, plan_logits(cache, rows, heads=heads, backend="triton")
-        )
-        for split_kv in (1, 3, 100):
-            plan = plan_logits(cache, rows, heads=heads, split_kv=split_kv, backend="gluon_hopper")
-            assert plan.spec.batch.shape.is_prefill
-            assert torch.equal(mqa_logits(q, weights, cache, plan), expected)

@@ -25,6 +25,8 @@ class LogitsSettings(LaunchSettings):
     body: Backend = "triton"
     heads_per_warp: int = 128
     """In Gluon, where a warp keeps its queries in registers."""
+    overlaps: bool = False
+    """In `gluon_hopper`: whether a product runs while the one before it is summed."""
 
     def rows_per_product(self, heads: int) -> int:
         return next((rows for rows in (4, 2) if rows * heads <= self.product_heads), 1)
@@ -55,24 +57,37 @@ class IndexerSettings:
     top_k: TopKSettings = field(default_factory=lambda: TopKSettings(num_warps=16))
 
 
-_HOPPER = LogitsSettings(
-    body="gluon_hopper",
-    product_heads=128,
-    programs_per_unit=4,
-    compiler_options=(("maxnreg", 128),),
-)
-
-
 def indexer_settings(
     device: Device, layout: IndexLayout | None = None, backend: Backend = "triton", heads: int = 64
 ) -> IndexerSettings:
     settings = _triton(device, layout)
-    if backend == "gluon_hopper" and heads in range(33, 65):
-        return replace(settings, wide=_HOPPER)
+    if backend == "gluon_hopper" and layout is not None and heads in range(17, 65):
+        narrow, wide = _hopper(layout, heads)
+        return replace(settings, narrow=narrow, wide=wide)
     if backend == "gluon":
         logits = _gluon(device, layout, heads)
         return replace(settings, narrow=logits, wide=logits)
     return settings
+
+
+def _hopper(layout: IndexLayout, heads: int) -> tuple[LogitsSettings, LogitsSettings]:
+    """Narrow and wide. The registers that a loop needs decide how many programs fit."""
+
+    def fitting(programs: int, *, products: int, overlaps: bool = False) -> LogitsSettings:
+        return LogitsSettings(
+            body="gluon_hopper",
+            num_stages=4,
+            product_heads=128,
+            products=products,
+            overlaps=overlaps,
+            programs_per_unit=programs,
+            compiler_options=(("maxnreg", {2: 255, 3: 168, 4: 128}[programs]),),
+        )
+
+    if heads <= 32:
+        return (fitting(4, products=1, overlaps=not layout.fp4),) * 2
+    wide = fitting(3, products=2) if layout.fp4 else fitting(2, products=2, overlaps=True)
+    return fitting(4, products=1), wide
 
 
 def _gluon(device: Device, layout: IndexLayout | None, heads: int) -> LogitsSettings:

@@ -15,7 +15,7 @@ from mqa_kernels.device_code.jit import in_gluon
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.indexer.cache import IndexCache
 from mqa_kernels.indexer.device_code.copies import gather_kernel, mask_kernel
-from mqa_kernels.indexer.device_code.decode_logits import decode_logits_kernel
+from mqa_kernels.indexer.device_code.decode_logits import decode_logits_kernel, indices
 from mqa_kernels.indexer.device_code.logits import logits_kernel, score_group
 from mqa_kernels.indexer.device_code.write import write_kernel
 from mqa_kernels.indexer.settings import LogitsSettings, Path
@@ -45,7 +45,7 @@ class LogitsConfig:
     max_rows: int
     rows_per_product: int
     stages: int
-    min_rows: int = 1
+    overlaps: bool
     layouts: object = None
     """Gluon's."""
 
@@ -120,27 +120,27 @@ def logits(
             max_rows=settings.max_rows(spec.heads),
             rows_per_product=settings.rows_per_product(spec.heads),
             stages=settings.num_stages,
+            overlaps=settings.overlaps,
         )
+        tensors = out, out.stride(0), q.view(operand), q_scales, weights, values, scales
         if work.unplanned is not None:
-            tensors = out, out.stride(0), q.view(operand), q_scales, weights, values, scales
-            if chosen:
-                _score_unplanned(tensors, work, work.unplanned, settings, config)
+            _score_unplanned(tensors, work, work.unplanned, settings, config, chosen)
             return
-        kernel, body, config, keys = _in_language(settings, device, config, values)
+        kernel, body, config = _in_language(settings, device, config)
         for items in in_chunks(work, pause) if chosen else [work.items[:0]]:
             launch(
                 kernel, len(items), device, settings,
-                out, out.stride(0), q.view(operand), q_scales, weights, keys, scales,
-                items, work.tables, work.tables.shape[1], work.rows, body, layout, config,
+                *tensors, items, work.tables, work.tables.shape[1], work.rows, body, layout, config,
             )  # fmt: skip
 
-    for wide, settings in enumerate((spec.settings.narrow, spec.settings.wide)):
+    both = spec.settings.narrow, spec.settings.wide
+    for wide, settings in enumerate(both if work.unplanned is None else both[:1]):
         chosen = wide == spec.batch.shape.is_prefill
-        if path == "fp8_half" or (settings.body == "gluon_hopper" and not _is_aligned(values)):
+        if path == "fp8_half" or (settings.body == "gluon_hopper" and not _is_aligned(cache)):
             settings = settings.uncapped()
         if settings.body == "gluon_hopper" and spec.batch.backend_is_default:
             if not default_builds(device, settings.body, partial(score, settings, chosen=False)):
-                settings = settings.uncapped()  # Triton's kernel gives the same bits.
+                settings = settings.uncapped()
             elif not chosen:
                 continue
         score(settings, chosen)
@@ -152,32 +152,32 @@ def _score_unplanned(
     rows: DeviceRows,
     settings: LogitsSettings,
     config: LogitsConfig,
+    chosen: bool,
 ) -> None:
-    batch, lengths = (
-        work.spec.batch,
-        rows.row_ends if rows.context_lens is None else rows.context_lens,
-    )
+    lengths = rows.row_ends if rows.context_lens is None else rows.context_lens
     assert rows.block_tables is not None
     assert lengths is not None
-    tables, sequences, wave = (
-        with_contiguous_rows(rows.block_tables),
-        len(rows.block_tables),
-        work.division.wave,
-    )
+    batch, tables = work.spec.batch, with_contiguous_rows(rows.block_tables)
+    sequences, wave = len(tables), work.division.wave
     # Rounding up gives each sequence at most one item more than its share.
     shares = max(1, wave - sequences, wave // 2)
+    kernel, functions = decode_logits_kernel, (indices, score_group)
+    if settings.body == "gluon_hopper":
+        from mqa_kernels.indexer.device_code import hopper_logits as hopper
+
+        kernel, functions = in_gluon(kernel), (hopper.indices, hopper.score_group)
     launch(
-        decode_logits_kernel, sequences + shares, batch.device, settings,
+        kernel, sequences + shares if chosen else 0, batch.device, settings,
         *tensors, work.tables, work.tables.shape[1], work.rows, tables, tables.stride(0),
         lengths.contiguous(), int(rows.context_lens is None), sequences, rows.max_query_len,
-        batch.shape.max_keys, batch.num_blocks, shares, work.spec.layout, config,
+        batch.shape.max_keys, batch.num_blocks, shares, *functions, work.spec.layout, config,
     )  # fmt: skip
 
 
 def _in_language(
-    settings: LogitsSettings, device: Device, config: LogitsConfig, values: torch.Tensor
-) -> tuple[Any, Any, LogitsConfig, Any]:
-    """The entry point, its body, its configuration and its way to the keys."""
+    settings: LogitsSettings, device: Device, config: LogitsConfig
+) -> tuple[Any, Any, LogitsConfig]:
+    """The entry point, its body and its configuration."""
     # Gluon is imported late, so that the Triton kernels do not depend on its changing names.
     if settings.body == "gluon":
         from mqa_kernels.indexer.device_code import gluon_logits
@@ -185,18 +185,18 @@ def _in_language(
 
         shape = (config.path, config.padded_heads, config.padded_width)
         config = replace(config, layouts=logits_layouts(device.arch, *shape, settings))
-        return in_gluon(logits_kernel), gluon_logits.score_group, config, values
+        return in_gluon(logits_kernel), gluon_logits.score_group, config
     if settings.body == "gluon_hopper":
-        from mqa_kernels.indexer.device_code import hopper_logits as hopper
+        from mqa_kernels.indexer.device_code import hopper_logits
 
-        config = replace(config, min_rows=config.max_rows)
-        return in_gluon(logits_kernel), hopper.score_group, config, hopper.key_lines(values)
-    return logits_kernel, score_group, config, values
+        return in_gluon(logits_kernel), hopper_logits.score_group, config
+    return logits_kernel, score_group, config
 
 
-def _is_aligned(values: torch.Tensor) -> bool:
-    """As Hopper's copy engine needs. Otherwise Triton's kernel gives the same bits."""
-    return values.stride(0) % 128 == 0 and values.data_ptr() % 16 == 0
+def _is_aligned(cache: IndexCache) -> bool:
+    """As Hopper's copies need. Otherwise Triton's kernel stands in."""
+    parts = (cache.values, cache.scales) if cache.layout.fp4 else (cache.values,)
+    return all(part.stride(0) % 16 == 0 and part.data_ptr() % 16 == 0 for part in parts)
 
 
 def write(

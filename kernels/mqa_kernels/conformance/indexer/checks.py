@@ -12,6 +12,7 @@ from mqa_kernels.conformance.results import Check
 from mqa_kernels.conformance.samples import Rng, Sample
 from mqa_kernels.conformance.timing import Run
 from mqa_kernels.conformance.workloads import Batch, Workload
+from mqa_kernels.formats.floats import E8M0_NAN, MX_GROUP
 
 
 class _Cases(NamedTuple):
@@ -27,6 +28,8 @@ def indexer_check(variant: IndexerVariant, device: Device) -> Check:
     rng, limit = Rng(), logits_tolerance(device, variant.layout)
     sample, rows, scored, ks = (_brief if device.arch == "cpu" else _thorough)(variant, rng)
     queries = {name: variant.queries(len(batch), rng) for name, batch in rows.items()}
+    if variant.layout.fp4:
+        _spread_scales(sample.cache, queries, rng)
     expected = {name: queries[name].reference(sample.cache, rows[name]) for name in scored}
 
     def check(backend: Backend) -> Accuracy:
@@ -98,6 +101,18 @@ def _brief(variant: IndexerVariant, rng: Rng) -> _Cases:
     """Nothing is compiled for a CPU, so there is less to go wrong."""
     sample, name = variant.sample([70, 21, 0], rng), "decode and prefill"
     return _Cases(sample, {name: sample.rows([1, 5, 1]).windowed(67)}, [name], {name: 20})
+
+
+def _spread_scales(cache: IndexCache, queries: dict[str, Queries], rng: Rng) -> None:
+    """Shrinks a few groups of FP4. Vectors whose scales lie far apart take a path of their own."""
+    scales = cache.scales
+    is_shrunk = (rng.uniform(*scales.shape) < 0.01) & (scales != E8M0_NAN)
+    scales -= (is_shrunk * rng.below(6, *scales.shape)).to(torch.uint8)
+    for q, _, q_scales in queries.values():
+        if q_scales is None:
+            q[0, 0, :MX_GROUP] /= 64
+        else:
+            q_scales[0, 0, 0] -= 6
 
 
 def _expect_logits(what: str, actual: torch.Tensor, right: torch.Tensor, limit: float) -> Accuracy:

@@ -11,7 +11,6 @@ import triton.language as tl
 
 from mqa_kernels.device_code.jit import kernel
 from mqa_kernels.device_code.overlap import wait_for_inputs
-from mqa_kernels.indexer.device_code.logits import score_group
 from mqa_kernels.planning.columns import Row
 from mqa_kernels.planning.device_code.lines import ROW, store_line
 from mqa_kernels.planning.device_rows import MAX_UNPLANNED_SEQUENCES
@@ -43,21 +42,20 @@ def decode_logits_kernel(
     max_keys: tl.int32,
     num_blocks: tl.int32,
     shares: tl.int32,  # An item has at most this share of all tiles.
+    INDICES: tl.constexpr,  # `indices`, in the language of this launch.
+    BODY: tl.constexpr,
     LAYOUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
     wait_for_inputs(False)
-    program, index, given = (
-        tl.program_id(0),
-        tl.arange(0, SEQUENCES),
-        (lengths, by_row, batch, next_n, max_keys),
-    )
+    program, index = tl.program_id(0), INDICES(SEQUENCES)
+    given = (lengths, by_row, batch, next_n, max_keys)
     tiles = tl.cdiv(tl.maximum(_end(given, index, 0), _end(given, index, next_n - 1)), CONFIG.tile)
-    counts = tl.cdiv(tiles, tl.maximum(tl.cdiv(tl.sum(tiles), shares), 1))
+    counts = tl.cdiv(tiles, tl.maximum(tl.cdiv(tl.sum(tiles, 0), shares), 1))
     firsts = tl.cumsum(counts) - counts
     is_own = (firsts <= program) & (program < firsts + counts)
     # One sum brings all three.
-    found = tl.sum(tl.where(is_own, index.to(tl.int64) << 32 | firsts << 16 | counts, 0))
+    found = tl.sum(tl.where(is_own, index.to(tl.int64) << 32 | firsts << 16 | counts, 0), 0)
     sequence, split, splits = (
         found >> 32,
         program - (found.to(tl.int32) >> 16),
@@ -72,7 +70,7 @@ def decode_logits_kernel(
     stop_tile = first_tile + share + (split < extra)
 
     # Programs that share a row or a block store the same values.
-    member = tl.arange(0, 2)
+    member = INDICES(2)
     line = Row(
         member * 0,
         member * 0,
@@ -85,23 +83,28 @@ def decode_logits_kernel(
         tables + sequence * table_width,
         tl.cdiv(stop_tile * CONFIG.tile, LAYOUT.block_size),
     )
-    bad_blocks = tl.zeros([ENTRIES], tl.int32)
+    bad_blocks = INDICES(ENTRIES) * 0
     for base in range(first_tile * CONFIG.tile // LAYOUT.block_size, stop, ENTRIES):
-        entry = base + tl.arange(0, ENTRIES)
+        entry = base + INDICES(ENTRIES)
         is_needed = (entry < stop) & (entry * LAYOUT.block_size < longest)
         block = tl.load(block_tables + sequence * table_stride + entry, is_needed, other=0)
         is_bad = (block < 0) | (block >= num_blocks)
         tl.store(table + entry, tl.where(is_bad, 0, block), entry < stop)
         bad_blocks |= is_bad.to(tl.int32)
-    stop_tile = tl.where(tl.max(bad_blocks) == 0, stop_tile, first_tile)
+    stop_tile = tl.where(tl.max(bad_blocks, 0) == 0, stop_tile, first_tile)
     tl.debug_barrier()
 
     work = (sequence * next_n, next_n, table, first_tile, stop_tile)
     tensors = (logits, logits_stride, q, weights, values, scales, rows)
     if CONFIG.max_rows >= 2 and next_n > 1:
-        score_group(work, tensors, q_scales, 2, LAYOUT, CONFIG)
+        BODY(work, tensors, q_scales, 2, LAYOUT, CONFIG)
     else:
-        score_group(work, tensors, q_scales, 1, LAYOUT, CONFIG)
+        BODY(work, tensors, q_scales, 1, LAYOUT, CONFIG)
+
+
+@triton.jit
+def indices(COUNT: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, COUNT)
 
 
 @triton.jit

@@ -167,12 +167,12 @@ def _decode(
     if CONFIG.path == "fp8_half":
         codes = fp8_to_half(codes, ELEMENT)
     elif CONFIG.path == "fp4_float":
-        codes = _dequantize(codes, exponents)
+        codes = dequantize(codes, exponents)
     return codes
 
 
 @gluon.jit
-def _dequantize(codes: gl.tensor, exponents: gl.tensor) -> gl.tensor:
+def dequantize(codes: gl.tensor, exponents: gl.tensor) -> gl.tensor:
     """Exact bfloat16 `[n, 128]`, with its columns so permuted that none changes lanes."""
     N: gl.constexpr = codes.shape[0]
     groups = gl.fp4_to_fp(codes, gl.bfloat16, axis=1).reshape(N, 4, 32)

@@ -42,9 +42,7 @@ def logits_kernel(
     tensors = (logits, logits_stride, q, weights, values, scales, rows)
 
     # One loop for each size of group, in one binary: no batch causes a compile.
-    if CONFIG.min_rows == CONFIG.max_rows:
-        BODY(work, tensors, q_scales, CONFIG.max_rows, LAYOUT, CONFIG)
-    elif CONFIG.max_rows >= 4 and row_count > 2:
+    if CONFIG.max_rows >= 4 and row_count > 2:
         BODY(work, tensors, q_scales, 4, LAYOUT, CONFIG)
     elif CONFIG.max_rows >= 2 and row_count > 1:
         BODY(work, tensors, q_scales, 2, LAYOUT, CONFIG)

@@ -113,8 +113,7 @@ def load_keys(
     # Padding repeats the key's own data, which then meets the query's zeros.
     column = tl.arange(0, CONFIG.padded_width)[None, :] % CONFIG.width
     offsets = (
-        _column_offset(token[:, None], column, LAYOUT, CONFIG)
-        + block[:, None] * CONFIG.value_stride
+        key_offset(token[:, None], column, LAYOUT, CONFIG) + block[:, None] * CONFIG.value_stride
     )
     if LAYOUT.shuffled:
         PACK: tl.constexpr = 16 // CONFIG.column_bytes
@@ -156,7 +155,7 @@ def _load_exponents(
 
 
 @triton.jit
-def _column_offset(
+def key_offset(
     token: tl.tensor, column: tl.tensor, LAYOUT: tl.constexpr, CONFIG: tl.constexpr
 ) -> tl.tensor:
     if CONFIG.column_bytes == 1:
