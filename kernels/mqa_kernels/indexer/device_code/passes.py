@@ -10,7 +10,7 @@ from mqa_kernels.indexer.device_code import ptx, radix
 from mqa_kernels.indexer.device_code.fours import unstack
 
 LOADS = tl.constexpr(4)
-"""That a thread has in flight."""
+"""How many loads of four scores a thread has in flight."""
 
 
 @triton.jit

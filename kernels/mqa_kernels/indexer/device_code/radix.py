@@ -36,7 +36,7 @@ class Cut(NamedTuple):
 
 @triton.jit
 def key_of(score: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """A NaN's is less than any number's, and so before every cut."""
+    """A NaN's key is less than any number's, and so lies before every cut."""
     rank = _flip(ptx.bits_of_sum(score, 0.0))
     return rank.to(tl.uint32).to(tl.int64) << POSITION_BITS | position
 

@@ -27,7 +27,7 @@ def _find(
     is_second: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> tl.tensor:
-    """All three in one word, so that one sum brings them."""
+    """Packs the three results into 9, 11 and 11 bits of a word, so that one sum brings them."""
     program = tl.program_id(0)
     lines = load_row(rows, index, index < num_rows)
     lengths = lines.end - lines.start

@@ -15,6 +15,7 @@ from mqa_kernels.indexer.device_code.passes import count_again, count_body, list
 SHORTLIST = tl.constexpr(5120)
 """The largest k fits, with the 256 ties that may share a cut."""
 USUAL_SHORTLIST = tl.constexpr(3072)
+"""One that is no longer than this is finished with fewer scores to a thread."""
 SLACK = tl.constexpr(9)
 """Listed scores that need not reach the cut: the edges, and the rest of the last tie's four."""
 

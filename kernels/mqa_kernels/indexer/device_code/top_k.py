@@ -45,7 +45,7 @@ def top_k_kernel(
     tables: tl.tensor,  # int32 [sequences, table_width]
     table_width: tl.int64,
     k: tl.int32,
-    BODY: tl.constexpr,  # A `select`.
+    BODY: tl.constexpr,  # The `select` of `select_by_radix` or `select_by_piles`.
     CONFIG: tl.constexpr,
 ) -> None:
     wait_for_inputs(False)
