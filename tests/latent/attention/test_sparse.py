@@ -127,6 +127,22 @@ def test_scores_that_rise_from_tile_to_tile(target, format, rise):
     torch.testing.assert_close(results.peaks, peaks, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("format", ["bfloat16", "float16"])
+@pytest.mark.every_body
+def test_a_late_key_that_has_all_the_weight_comes_out_as_it_is(target, format):
+    layout = LatentLayout(format=format, block_size=1)
+    keys, q = torch.randn(128, 576).bfloat16(), torch.zeros(1, 16, 576)
+    # The first key sets the peak. Both have the same value, so rounded weights must cancel.
+    keys[:, -1], q[..., -1] = -50, 1 + torch.arange(16) / 16
+    keys[100], keys[0, -1], keys[100, -1] = keys[0], 0, 2.5
+    keys, q = (x.to(target.device, layout.token.dtype) for x in (keys, q))
+    cache = LatentCache.from_blocks(layout, keys.view(torch.uint8))
+    listed = KeyList(cache, torch.arange(128, dtype=torch.int32, device=q.device)[None])
+    results = flash_mla_results(target, q, [listed], LatentScoring(softmax_scale=1.0), peaks=True)
+    expected = keys[0, :512].float().expand(1, 16, -1)
+    torch.testing.assert_close(results.output.float(), expected, rtol=1e-4, atol=1e-6)
+
+
 @pytest.mark.parametrize("format", TOKENS)
 @pytest.mark.every_body
 def test_every_format(target, format):

@@ -78,6 +78,7 @@ def _attend(
     peak = gl.full([16], NO_PEAK, gl.float32, BY_ROW)
     row = place_queries(gl.arange(0, 16, BY_ROW), share, CONFIG)[0]
     member = gl.arange(0, 64, gl.SliceLayout(0, totals.type.layout))
+    rounded_totals = totals
     highest = gl.full([16, 64], NO_PEAK, gl.float32, totals.type.layout)
     heavy_warps = gl.allocate_shared_memory(gl.int32, [4], VECTOR)
 
@@ -86,31 +87,38 @@ def _attend(
         products = _products(queries, ring, tile)
         scores = (products * scale + ring.bias.index(stage).load(BY_KEY)[:, None]).T
         scores = hide_unseen(scores, row, first + tile * 64, member, share, CONFIG)
-        highest = gl.maximum(highest, scores)
+        if call.peaks is not None:
+            highest = gl.maximum(highest, scores)
         weights = gl.exp2(scores - peak[:, None])
         is_heavy = (weights > MAX_WEIGHT).to(gl.int32)
         heavy_warps.store(gl.max(is_heavy.reshape(16, 4, 16).permute(1, 0, 2).reshape(4, 256), 1))
         _share(weights, shared_weights)
         if gl.max(heavy_warps.load(EVERYWHERE)) > 0:
-            lower, upper, totals, peak = _raise_peak((lower, upper, totals, peak), scores)
+            peak, decay = _raise_peak(peak, scores)
+            lower, upper = _scale(lower, decay), _scale(upper, decay)
+            totals, rounded_totals = totals * decay[:, None], rounded_totals * decay[:, None]
             weights = gl.exp2(scores - peak[:, None])
             _share(weights, shared_weights)
-        totals += weights
 
         upper = _add_values(upper, ring.upper.index(stage), shared_weights)
         lower = _add_values(lower, ring.lower.index(stage), shared_weights)
+        totals += weights
+        rounded_totals += weights.to(CONFIG.operand).to(gl.float32)
         upper = hopper.warpgroup_mma_wait(1, deps=[upper])
         signal(ring.upper_emptied.index(stage))
         lower = hopper.warpgroup_mma_wait(0, deps=[lower])
         signal(ring.lower_emptied.index(stage))
 
-    # A caller may want the true peak.
-    lower, upper, totals, peak = _raise_peak((lower, upper, totals, peak), highest)
+    total, rounded_total = gl.sum(totals, 1), gl.sum(rounded_totals, 1)
+    if call.peaks is not None:
+        peak, decay = _raise_peak(peak, highest)
+        total *= decay
+    # Even the heaviest weight was rounded, as it was not 1. This makes the rounded ones add up.
+    factor = gl.where(rounded_total == 0, 0.0, total / rounded_total)
+    lower, upper = _scale(lower, factor), _scale(upper, factor)
     BY_STORED_QUERY: gl.constexpr = gl.SliceLayout(1, STORED)
-    peak, total = (
-        gl.convert_layout(peak, BY_STORED_QUERY),
-        gl.convert_layout(gl.sum(totals, 1), BY_STORED_QUERY),
-    )
+    peak = gl.convert_layout(peak, BY_STORED_QUERY)
+    total = gl.convert_layout(total, BY_STORED_QUERY)
     halves = (lower, upper)
     for i in gl.static_range(2):
         sums = (gl.convert_layout(halves[i].T, STORED), peak, total)
@@ -126,12 +134,15 @@ def _share(weights: gl.tensor, shared_weights: gl.shared_memory_descriptor) -> N
 
 
 @gluon.jit
-def _raise_peak(sums: gl.tuple, scores: gl.tensor) -> gl.tuple:
-    lower, upper, totals, old_peak = sums
+def _raise_peak(old_peak: gl.tensor, scores: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The new peak, and the decay of the sums so far."""
     peak = gl.maximum(old_peak, gl.max(scores, axis=1))
-    decay = gl.exp2(old_peak - peak)
-    by_query = gl.convert_layout(decay, BY_QUERY, assert_trivial=True)[None, :]
-    return lower * by_query, upper * by_query, totals * decay[:, None], peak
+    return peak, gl.exp2(old_peak - peak)
+
+
+@gluon.jit
+def _scale(weighted: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    return weighted * gl.convert_layout(factor, BY_QUERY, assert_trivial=True)[None, :]
 
 
 @gluon.jit
