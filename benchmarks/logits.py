@@ -46,10 +46,9 @@ def compare(name: str, workload: Workload) -> dict[str, object]:
 
 def sweep_split_kv(workload: Workload) -> Iterator[dict[str, object]]:
     batch = Batch(workload, IndexLayout())
-    default = "default"
-    runs = {default: checked(default, batch, batch.logits())}
+    runs = {"default": checked("default", batch, batch.logits())}
     runs |= {str(split_kv): batch.logits(split_kv=split_kv) for split_kv in (1, 2, 4, 10)}
-    first = runs[default]()
+    first = runs["default"]()
     if not all(torch.equal(run(), first) for run in runs.values()):
         raise AssertionError("the logits depend on the split")
     for split_kv, time in time_us(runs).items():

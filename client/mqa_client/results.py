@@ -33,7 +33,10 @@ class KernelResult:
     backend: Backend
     schedule: Schedule
     split_kv: int
-    """The value used. Under the balanced schedule, the most splits that any row has."""
+    """The value used. Under the balanced schedule, the most splits that any row has.
+
+    Logits with no chosen or tuned split run balanced, but report "legacy" and AITER's formula.
+    """
     timings: Timings
 
 

@@ -59,8 +59,6 @@ def _signature(argument: object) -> Hashable:
     """What a compile depends on. Numbers are run-time values; constants come in dataclasses."""
     if isinstance(argument, torch.Tensor):
         return argument.dtype
-    if hasattr(argument, "block_shape"):  # A tensor descriptor.
-        return "descriptor"
     if isinstance(argument, tuple):
         return tuple(map(_signature, argument))
     return type(argument) if isinstance(argument, int | float) else argument

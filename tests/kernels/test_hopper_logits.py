@@ -159,6 +159,23 @@ def test_a_decode_without_a_plan_has_the_same_bits(layout, monkeypatch):
         assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize("layout", [IndexLayout(), SHUFFLED_FP4])
+def test_a_bad_length_or_block_id_empties_only_its_own_sequence(layout):
+    cache, tables = random_index_cache(layout, LENS, "cuda")
+    tables, lens = tables.cuda(), torch.tensor(LENS, device="cuda")
+    rows = DeviceRows.decode(tables, lens, 2 * len(LENS))
+    q, q_scales = quantize_queries(torch.randn(len(rows), 64, 128, device="cuda"), layout)
+    weights = torch.randn(len(rows), 64, device="cuda")
+    expected = logits(q, weights, cache, rows, q_scales)
+    expected[2:4] = expected[6:8] = -torch.inf
+    for bad in (-(2**31), -1, 2**31 - 1):
+        tables[1, 0] = lens[3] = bad
+        assert torch.equal(logits(q, weights, cache, rows, q_scales), expected)
+        unplanned = torch.full_like(expected, -torch.inf)
+        score(unplanned, q, q_scales, weights, cache, rows, max(LENS), clean=False)
+        assert torch.equal(unplanned, expected)
+
+
 @pytest.mark.parametrize("layout", [IndexLayout(), PLAIN_FP4])
 def test_a_pool_that_is_aligned_to_only_four_bytes_is_read(layout):
     aligned, tables = random_index_cache(layout, LENS, "cuda")

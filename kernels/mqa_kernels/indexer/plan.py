@@ -60,7 +60,7 @@ def needs_no_plan(spec: LogitsSpec, rows: DeviceRows) -> bool:
         and batch.runs_kernels
         and spec.settings.narrow.body != "gluon"
         and not (division.split_kv or batch.shape.is_prefill or checks_wait())
-        and rows.max_query_len <= division.group_rows
+        and rows.max_query_len <= min(2, division.group_rows)
         and 0 < batch.shape.sequences <= MAX_UNPLANNED_SEQUENCES
     )
 
