@@ -208,6 +208,32 @@ def assert_within_bounds(plan):
                 assert 0 <= partial + (count - 1) * splits < work.counts.partials
 
 
+def spoil(batch, good, dice):
+    for tensor, values in zip(batch, good, strict=True):
+        spoilt = torch.tensor(dice.choice([*HOSTILE, *range(8)], values.shape))
+        share = dice.choice([0, 0.05, 0.5])
+        tensor.copy_(spoilt.where(torch.tensor(dice.random(values.shape) < share), values.cpu()))
+
+
+@pytest.mark.parametrize("options", [*SPLITS[:2], {"window": 99}], ids=str)
+def test_hostile_values_stay_in_bounds_with_one_row_to_a_sequence(kernel_target, options):
+    """Attention plans such a batch with `decode_plan_kernel`."""
+    device, dice = kernel_target.device, np.random.default_rng(0)
+    cache, tables = random_kv_cache(KV, [900, 70, 40], device)
+    cache = mqa.KVCache.zeros(KV, cache.num_blocks, device)
+    good = [torch.as_tensor(x, device=device) for x in (tables, [900, 70, 40])]
+    batch, q = [x.clone() for x in good], torch.randn(3, 16, 32).to(device, torch.float16)
+    rows = mqa.DeviceRows.decode(*batch)
+    plan = mqa.plan_attention(cache, rows, heads=16, backend=kernel_target.backend, **options)
+
+    for _ in range(3 if kernel_target.interpreted else 40):
+        spoil(batch, good, dice)
+        plan.buffer.fill_(2**30)
+        plan.update()
+        assert_within_bounds(plan)
+        assert not mqa.attend(q, cache, plan, out=torch.full_like(q, torch.nan)).output.any()
+
+
 @pytest.mark.parametrize("form", STEPS)
 def test_hostile_values_stay_in_bounds(kernel_target, form):
     device, dice = kernel_target.device, np.random.default_rng(0)
@@ -221,12 +247,7 @@ def test_hostile_values_stay_in_bounds(kernel_target, form):
     attending = [mqa.plan_attention(kv, rows, kernel=k, window=99, **options) for k in kernels]
 
     for _ in range(3 if kernel_target.interpreted else 40):
-        for tensor, values in zip(batch, good, strict=True):
-            spoilt = torch.tensor(dice.choice([*HOSTILE, *range(8)], values.shape), device=device)
-            share = dice.choice([0, 0.05, 0.5])
-            tensor.copy_(
-                spoilt.where(torch.tensor(dice.random(values.shape) < share).to(device), values)
-            )
+        spoil(batch, good, dice)
         for plan in (selecting, *attending):
             plan.buffer.fill_(2**30)
             plan.update()

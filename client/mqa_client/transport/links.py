@@ -96,7 +96,10 @@ class Link:
         return parts(message, request, rpc, codec)
 
     def _name(self, step: pb.Step, message: pb.RunStepsRequest, ended: int | None = None) -> None:
-        """Also opens the step, unless this link has carried it. `ended` is a place that is free."""
+        """Also opens the step, unless this link has carried it.
+
+        It then takes the place `ended`, if given. A step that loses its place is opened again.
+        """
         index = next((i for i, known in enumerate(self._steps) if known is step), None)
         if index is None:
             if (index := ended) is None:
@@ -112,7 +115,7 @@ class Link:
     def pack_advance(self, bound: Any, step: pb.Step, timeout: float | None) -> list[Buffer]:
         self.bindings[bound.number] = None
         message = pb.RunStepsRequest(advance=bound.number, timeout=timeout)
-        # The ended step's memory, at both ends, is then used again while the CPU still caches it.
+        # Replacing the ended step frees its memory, which is reused while the CPU still caches it.
         self._name(step, message, self._places[bound.number])
         self._places[bound.number] = message.step
         return [message.SerializeToString()]

@@ -31,6 +31,7 @@ def known_faults(fp8: torch.dtype, device: Device) -> Iterator[Fault]:
             ("empty batch", empty_batch),
         ):
             yield Fault(f"{kernel}: {name}", kv, partial(case, kernel=kernel))
+    yield Fault("unified: decode planned from device rows", kv, decode_of_device_rows)
     # With smaller blocks, Gluon would not serve FP8 on gfx942 and gfx950, and go unchecked.
     fp8_kv = replace(kv, dtype=fp8, block_size=64 if device.lanes == 64 else 16)
     yield Fault("unified: cache offset wraps", fp8_kv, cache_offset_wraps)
@@ -67,6 +68,19 @@ def empty_batch(layout: KVLayout, device: Device, backend: Backend, kernel: str)
         output, lse = _mean(cache, backend, rows, kernel=kernel)
         _expect(f"output of {len(lens)} rows", output, 5 * torch.tensor(lens).view(-1, 1, 1))
         _expect(f"log-sum-exp of {len(lens)} rows", lse, torch.tensor(lens).view(-1, 1).log())
+
+
+def decode_of_device_rows(layout: KVLayout, device: Device, backend: Backend) -> None:
+    """Such a batch has a planning kernel of its own, which `Rows` never reach."""
+    cache = _with_values(layout, device, range(1000), [2] * 500 + [6] * 500)
+    where, lens = device.torch_device, torch.tensor([1000, 0, 17, 800], dtype=torch.int32)
+    tables = torch.arange(cache.num_blocks, dtype=torch.int32).repeat(len(lens), 1)
+    rows: Any = mqa.DeviceRows.decode(tables.to(where), lens.to(where))
+    means = torch.tensor([4, 0, 2, 3.5]).view(-1, 1, 1)
+    for split_kv in (None, 3):
+        output, lse = _mean(cache, backend, rows, split_kv=split_kv)
+        _expect(f"output at SplitKV {split_kv}", output, means)
+        _expect(f"log-sum-exp at SplitKV {split_kv}", lse, lens.view(-1, 1).log())
 
 
 def cache_offset_wraps(layout: KVLayout, device: Device, backend: Backend) -> None:
