@@ -54,6 +54,9 @@ def default_builds(device: Device, backend: Backend, build: Callable[[], None]) 
 def _serves(backend: Backend, device: Device, layout: Layout) -> bool:
     if isinstance(layout, LatentLayout):
         return True
+    if backend == "gluon_hopper" and isinstance(layout, KVLayout):
+        is_even = layout.head_dim == layout.value_dim
+        return is_even and layout.head_dim in (64, 128) and not layout.token_scales
     if backend == "gluon_hopper":
         return (
             isinstance(layout, IndexLayout)

@@ -133,10 +133,11 @@ def attention_spec(
             f"causal rows, with at most {MAX_GROUP} query vectors to a KV head"
         )
     device = device or cache.device
-    backend = choose_backend(device, layout, backend)
+    is_default, backend = backend is None, choose_backend(device, layout, backend)
     batch = Batch(
         device=device,
         backend=backend,
+        backend_is_default=is_default,
         shape=BatchShape.of(rows, layout.block_size, None),
         block_size=layout.block_size,
         num_blocks=cache.num_blocks,
@@ -151,6 +152,7 @@ def attention_spec(
     narrow = settings.narrow.holding(least) if fits_narrow else replace(wide, queries=least)
     if kernel == "paged_decode" and narrow.max_queries >= MAX_GROUP:
         wide = narrow.holding(MAX_GROUP)  # No group is larger, so decode's tiles can take them all.
+    wide = settings.hopper or wide
 
     rows_held = narrow.queries // group, wide.queries // group
     # Each item takes a program for every KV head.

@@ -18,6 +18,8 @@ class TileSettings(LaunchSettings):
     programs_per_unit: int = 2
     overhead_tiles: int = 4
     gluon: bool = False
+    hopper: bool = False
+    """Hopper's prefill kernel, with a warpgroup for each 64 queries."""
     max_scores: int = 2**14
     """Queries times keys that the registers hold."""
     max_queries: int = 32
@@ -38,6 +40,11 @@ class TileSettings(LaunchSettings):
             programs_per_unit=self.programs_per_unit // factor,
         )
 
+    def in_triton(self) -> "TileSettings":
+        """For the plan of a Hopper kernel that does not build: the same tiles, and as many rows."""
+        queries = 1 << (self.queries - 1).bit_length()
+        return TileSettings(queries=queries, tile=self.tile, num_warps=8, num_stages=2)
+
 
 @dataclass(frozen=True)
 class AttentionSettings:
@@ -45,6 +52,8 @@ class AttentionSettings:
     """For rows that come alone or nearly so, as in decode."""
     wide: TileSettings
     """For longer stretches of rows, as in prefill."""
+    hopper: TileSettings | None = None
+    """If set, it takes the longer stretches."""
 
 
 def attention_settings(device: Device, layout: KVLayout, backend: Backend) -> AttentionSettings:
@@ -52,7 +61,22 @@ def attention_settings(device: Device, layout: KVLayout, backend: Backend) -> At
     size = 1 << (max(layout.head_dim, layout.value_dim) - 1).bit_length()
     layout = replace(layout, head_dim=size, value_head_dim=None)
     settings = _amd(device, layout) if device.is_amd else _nvidia(device, layout)
+    if backend == "gluon_hopper":
+        return replace(settings, hopper=_hopper(layout))
     return replace(settings, narrow=_gluon(device, layout)) if backend == "gluon" else settings
+
+
+def _hopper(layout: KVLayout) -> TileSettings:
+    """Tuned on an H100. The consumers and the loader start with even shares of the registers."""
+    consumers, stages, registers = (3, 4, 128) if layout.head_dim == 64 else (2, 3, 168)
+    return TileSettings(
+        hopper=True,
+        queries=64 * consumers,
+        tile=128,
+        num_stages=stages,
+        programs_per_unit=1,
+        compiler_options=(("maxnreg", registers),),
+    )
 
 
 def _gluon(device: Device, layout: KVLayout) -> TileSettings:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from mqa_kernels.attention.device_code.unified import unified_kernel
 from mqa_kernels.attention.device_code.write import write_kernel
 from mqa_kernels.attention.plan import AttentionPlan
 from mqa_kernels.attention.scoring import Scoring, softcap_of
+from mqa_kernels.attention.settings import TileSettings
+from mqa_kernels.backends import default_builds
 from mqa_kernels.checks import Scalar, row_stride
 from mqa_kernels.device import Device
 from mqa_kernels.device_code.factors import Factor
@@ -21,6 +24,7 @@ from mqa_kernels.device_code.jit import in_gluon
 from mqa_kernels.formats.floats import FP8_BY_DTYPE, SmallFloat
 from mqa_kernels.launch import LaunchSettings, launch
 from mqa_kernels.planning.chunks import Pause, in_chunks
+from mqa_kernels.planning.plan import Work
 from mqa_kernels.softmax.merging import PartialArgs, ResultArgs, merge_planned
 
 
@@ -101,7 +105,8 @@ def attend(
             scoring.alibi_slopes,
         ),
     )
-    for work, settings in zip(plan.work(), spec.settings, strict=True):
+
+    def run(work: Work, settings: TileSettings, partials: PartialArgs, items: torch.Tensor) -> None:
         config = AttentionConfig(
             *_cache_config(cache),
             q_stride=row_stride(q),
@@ -116,22 +121,58 @@ def attend(
             query_fp8=query_fp8,
             decode_fp8=decode_fp8,
         )
-        kernel, body = unified_kernel, split.attend_split
-        if settings.gluon:
-            # Imported late, so that the Triton kernels do not depend on Gluon's changing names.
-            from mqa_kernels.attention.device_code.gluon_split import attend_split as body
-            from mqa_kernels.attention.gluon_layouts import attention_layouts
+        tables = work.tables, work.tables.shape[1]
+        arguments = (*inputs, result, partials, items, *tables, spec.batch.window)
+        start = _launch_hopper if settings.hopper else _launch_unified
+        start(len(items) * layout.kv_heads, plan, settings, arguments, config)
 
-            kernel = in_gluon(kernel)
-            config = replace(config, layouts=attention_layouts(device.arch, layout, settings))
-
+    for work, settings in zip(plan.work(), spec.settings, strict=True):
         partials = PartialArgs.empty(work.counts.partials, result)
+        if settings.hopper and spec.batch.backend_is_default:
+            build = partial(run, work, settings, partials, work.items[:0])
+            if not default_builds(device, plan.backend, build):
+                settings = settings.in_triton()
         for items in in_chunks(work, pause):
-            launch(
-                kernel, len(items) * layout.kv_heads, device, settings, *inputs, result, partials,
-                items, work.tables, work.tables.shape[1], spec.batch.window, body, layout, config,
-            )  # fmt: skip
-        merge_planned(result, partials, work)
+            run(work, settings, partials, items)
+        merge_planned(result, partials, work, few_splits=settings.hopper)
+
+
+def _launch_unified(
+    tasks: int,
+    plan: AttentionPlan,
+    settings: TileSettings,
+    arguments: tuple[object, ...],
+    config: AttentionConfig,
+) -> None:
+    """A task is one work item and one KV head, and each has a program."""
+    kernel, body = unified_kernel, split.attend_split
+    if settings.gluon:
+        # Imported late, so that the Triton kernels do not depend on Gluon's changing names.
+        from mqa_kernels.attention.device_code.gluon_split import attend_split as body
+        from mqa_kernels.attention.gluon_layouts import attention_layouts
+
+        kernel = in_gluon(kernel)
+        config = replace(config, layouts=attention_layouts(plan.device.arch, plan.layout, settings))
+    launch(kernel, tasks, plan.device, settings, *arguments, body, plan.layout, config)
+
+
+def _launch_hopper(
+    tasks: int,
+    plan: AttentionPlan,
+    settings: TileSettings,
+    arguments: tuple[object, ...],
+    config: AttentionConfig,
+) -> None:
+    """With more tasks than programs, the programs claim the rest through a counter."""
+    from mqa_kernels.attention.device_code.hopper_prefill import prefill_kernel, reset_claims_kernel
+    from mqa_kernels.attention.hopper_layouts import hopper_layouts
+
+    device, layout = plan.device, plan.layout
+    programs = min(tasks, device.compute_units)
+    claims = plan.buffer.new_empty(int(tasks > programs))
+    launch(reset_claims_kernel, len(claims), device, LaunchSettings(num_warps=1), claims)
+    config = replace(config, layouts=hopper_layouts(layout, settings))
+    launch(prefill_kernel, programs, device, settings, *arguments, tasks, claims, layout, config)
 
 
 def write(

@@ -44,12 +44,15 @@ class MergeConfig:
     """So many programs may share a vector's columns. Each then takes longer steps."""
 
 
-def merge_planned(result: ResultArgs, partials: PartialArgs, work: Work) -> None:
-    """Joins the rows that the plan split."""
+def merge_planned(
+    result: ResultArgs, partials: PartialArgs, work: Work, *, few_splits: bool = False
+) -> None:
+    """Joins the rows that the plan split. `few_splits` suits many rows in a few pieces each."""
     most_rows = work.division.group_sizes[-1]
     listed = (work.device_counts, work.merges, most_rows)
     rows = work.counts.merges * most_rows
-    _merge(result, partials, work.spec.batch.device, rows, listed, 0, work.division.split_kv)
+    device, forced = work.spec.batch.device, work.division.split_kv
+    _merge(result, partials, device, rows, listed, 0, forced, few_splits)
 
 
 def merge_all(result: ResultArgs, partials: PartialArgs, device: Device, splits: int) -> None:
@@ -67,11 +70,12 @@ def _merge(
     listed: tuple[torch.Tensor, torch.Tensor, int],
     fixed_splits: int,
     most_splits: int,
+    few_splits: bool = False,
 ) -> None:
     """`most_splits` is 0 if only the device knows."""
     rows, heads, value_dim = result.output.shape
     padded = triton.next_power_of_2(value_dim)
-    if padded <= 256:
+    if padded <= 256 and not few_splits:
         config, warps, resident = MergeConfig(heads, value_dim, padded, 64), max(2, padded // 64), 8
     else:
         config, warps, resident = MergeConfig(heads, value_dim, padded, step=4, parts=8), 1, 32

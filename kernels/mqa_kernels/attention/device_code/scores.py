@@ -47,13 +47,18 @@ def load_queries(
 
 
 @triton.jit
+def score_scale(scoring: tl.tuple) -> tl.tensor:
+    return load_factor(scoring.q_descale) * load_factor(scoring.k_descale) * scoring.scale
+
+
+@triton.jit
 def view_of(factor: tl.tensor, places: tl.tuple, rows: tl.tuple, scoring: tl.tuple) -> tl.tuple:
     """Each query's scale, slope and end, and any softcap. Row i ends at `first_end + i`."""
     row, head, _, live = places
     slopes = factor * 0
     if scoring.alibi_slopes is not None:
         slopes = tl.load(scoring.alibi_slopes + head, live, other=0.0).to(tl.float32) * LOG2_E
-    scale = load_factor(scoring.q_descale) * load_factor(scoring.k_descale) * scoring.scale
+    scale = score_scale(scoring)
     softcap = scale if scoring.softcap is None else load_factor(scoring.softcap)
     return factor * scale * LOG2_E, slopes, rows[2] + row, softcap
 
@@ -73,6 +78,19 @@ def is_used(position: tl.tensor, rows: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def adjust_scores(
+    scores: tl.tensor, position: tl.tensor, view: tl.tuple, rows: tl.tuple, scoring: tl.tuple
+) -> tl.tensor:
+    """Applies any softcap, and then any ALiBi."""
+    slopes, softcap, first_new = view[1], view[3], rows[3]
+    if scoring.softcap is not None:
+        scores = tanh(scores * (LN_2 / softcap)) * (softcap * LOG2_E)
+    if scoring.alibi_slopes is not None:
+        scores += slopes[:, None] * (position - first_new)[None, :]
+    return scores
+
+
+@triton.jit
 def weigh(
     products: tl.tensor,
     peak: tl.tensor,
@@ -84,16 +102,12 @@ def weigh(
     scoring: tl.tuple,
 ) -> tl.tuple:
     """A tile's weights, the same times their values' scales, and the peak that they are under."""
-    scale, slopes, ends, softcap = view
-    first_new, window = rows[3], rows[4]
+    scale, ends, window = view[0], view[2], rows[4]
     scores = products * scale[:, None]
     if len(token_scales) > 0:
         key_scales, value_scales = token_scales
         scores *= key_scales[None, :]
-    if scoring.softcap is not None:
-        scores = tanh(scores * (1 / softcap) * LN_2) * softcap * LOG2_E
-    if scoring.alibi_slopes is not None:
-        scores += slopes[:, None] * (position - first_new)[None, :]
+    scores = adjust_scores(scores, position, view, rows, scoring)
     if at_edge:
         distance = ends[:, None] - position[None, :]
         scores = tl.where((distance > 0) & (distance <= window), scores, -float("inf"))
