@@ -170,11 +170,12 @@ def compare(name: str, workload: Workload) -> dict[str, object]:
     batch = Batch(workload)
     shuffled, sinks = batch.cache("shuffled"), Scoring(sinks=batch.sinks)
     ours = {
-        "triton": batch.ours(shuffled),
+        "ours": batch.ours(shuffled),
         "with sinks": batch.ours(shuffled, sinks),
         "plain layout": batch.ours(batch.cache("plain")),
     }
     if workload.new_tokens:
+        ours["triton"] = batch.ours(shuffled, backend="triton")
         peers = {
             "FlashInfer FA2": batch.flashinfer("fa2"),
             "FlashInfer FA3": batch.flashinfer("fa3"),
@@ -196,7 +197,7 @@ def compare(name: str, workload: Workload) -> dict[str, object]:
         for who, run in (ours | peers).items()
     }
     times = time_us(peers | ours)
-    ratio = max(times["triton"], times["with sinks"]) / min(times[peer] for peer in peers)
+    ratio = max(times["ours"], times["with sinks"]) / min(times[peer] for peer in peers)
     error = max(errors[who] for who in ours)
     return {
         "": name,

@@ -16,7 +16,7 @@ import mqa_kernels
 # Queries are loaded too, so a load counts only if the debug information traces it to such a line.
 _READS_CACHE = re.compile(
     r"tl\.load\((values|base|cache\.k|cache\.v) \+|gl\.load\((pointer|start) \+ offsets\)"
-    r"|copy_async\((?!ring\.scales)|load\((codes_at|rope_at|_words)\("
+    r"|gl\.load\(keys_at\)|copy_async\((?!ring\.scales)|load\((codes_at|rope_at|_words)\("
 )
 _LOAD = re.compile(r"(global|buffer|flat)_load_|ld\.global|cp\.async\.(c[ag]|bulk\.tensor)")
 _WATERFALL = re.compile(r"buffer_load.*\n(?:(?!\.LBB).*\n){0,12}?\s*s_cbranch_execnz")

@@ -49,7 +49,7 @@ def _demanding() -> Iterator[Call]:
             element,
             order,
             block_size,
-            token_scales=element == "fp8",
+            token_scales=element == "fp8" and backend != "gluon_hopper",
             huge=True,
             heads=8 * group,
             sinks=True,
@@ -87,6 +87,9 @@ def _other_code() -> Iterator[Call]:
         yield Attend(64, block_size=16, backend=backend)
         yield Logits("fp8", block_size=16, shuffled=True, backend=backend)
     yield from (Logits(element, backend="gluon_hopper") for element in ("fp8", "fp4"))
+    yield Attend(64, sinks=True, backend="gluon_hopper")
+    yield Attend(128, "f16", order="shuffled_keys", block_size=48, backend="gluon_hopper")
+    yield Attend(64, "foreign", order="plain", block_size=1, backend="gluon_hopper")
     yield Attend(80, order="plain", block_size=16)
     yield Attend(192, order="plain", block_size=1, value_head_dim=128)
     yield Attend(96, "fp8")

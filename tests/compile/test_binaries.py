@@ -23,6 +23,8 @@ SM_90_STACK = {
     r"triton prefill 16-bit head 64,": 72,
     r"triton prefill fp8 head 64,": 184,
     r"triton prefill fp8 head 256,": 360,
+    r"gluon_hopper prefill": 64,
+    r"gluon_hopper prefill .*softcap_and_alibi": 232,  # With Triton 3.6, 56.
     r"decode fp8 .*(order=plain|block_size=16)": 296,
     r"gluon decode \S+ head 256,": 8,
     r"triton latent \w+, 16 queries": 40,

@@ -13,7 +13,7 @@ import mqa_kernels as mqa
 from mqa_kernels import aiter
 from mqa_kernels.conformance.results import run_check
 from mqa_kernels.indexer import triton_backend
-from tests.compile.calls import Logits
+from tests.compile.calls import Attend, Logits
 from tests.compile.chips import GFX942, GFX1250, SM_90
 from tests.compile.driver import compiling_for
 from tests.compile.latent import Sparse
@@ -89,6 +89,11 @@ def latent_hopper_does_not_import():
     triton_stands_in(Sparse("bfloat16", 64, slots=True, backend=None), ImportError, "sparse_kernel")
 
 
+def attention_hopper_does_not_import():
+    remove(f"{GLUON}.nvidia.hopper")
+    triton_stands_in(Attend(64, backend=None), ImportError, "unified_kernel")
+
+
 def triton_stands_in(call, error, kernel="logits_kernel"):
     with compiling_for(SM_90) as launched:
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -97,7 +102,7 @@ def triton_stands_in(call, error, kernel="logits_kernel"):
         assert "cannot build 'gluon_hopper'" in warning
         assert not gluon_launches(launched)
         stand_ins = [binary for binary in launched if binary.name == kernel]
-        assert len(stand_ins) >= (2 if kernel == "logits_kernel" else 1)
+        assert len(stand_ins) >= (1 if kernel == "sparse_kernel" else 2)
         assert all(binary.metadata.shared <= SM_90.shared_limit for binary in stand_ins)
         cache = Logits("fp8").cache()
         assert mqa.plan_logits(cache, mqa.Rows.decode([[0]], [1]), heads=64).backend == "triton"

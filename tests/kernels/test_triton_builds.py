@@ -36,6 +36,7 @@ def test_a_version_may_have_a_suffix(monkeypatch, version, parsed):
         "hopper_does_not_import",
         "hopper_does_not_compile",
         "latent_hopper_does_not_import",
+        "attention_hopper_does_not_import",
     ],
 )
 def test_a_broken_gluon_costs_only_its_back_end(scenario):

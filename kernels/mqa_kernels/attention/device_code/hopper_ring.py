@@ -110,7 +110,7 @@ def take_task(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def describe_task(work: gl.tuple, task: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
-    """Its `rows` and `split`, as `attend_split` takes them. Past the last task there are no rows."""
+    """Its `rows` and `split`, as `attend_split` takes them. Past the last task, no rows."""
     items, tasks, tables, table_width, window = work
     # The KV head varies fastest, so programs that run together read the same blocks.
     item = load_item(items, task // LAYOUT.kv_heads, task < tasks)

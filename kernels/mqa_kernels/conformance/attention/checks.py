@@ -88,8 +88,8 @@ def _thorough(variant: AttentionVariant) -> _Shapes:
     if variant.kernel == "paged_decode":
         batches = [[n] * len(lens) for n in sorted({1, min(PAGED_MAX_NEXT_N, MAX_GROUP // group)})]
     else:
-        # Decode rows, and prefills that fill programs of 8, 16 and 128 query vectors, and more.
-        batches = [[1, 1, 1, 1, max(2, 8 // group), max(3, 16 // group), 128 // group + 3]]
+        # Decode rows, and prefills that fill programs of 8, 16 and 192 query vectors, and more.
+        batches = [[1, 1, 1, 1, max(2, 8 // group), max(3, 16 // group), 192 // group + 3]]
     return _Shapes(lens, batches, {None: (1, 3), 200: (1, None)})
 
 
