@@ -54,9 +54,10 @@ def test_layouts_windows_and_splits(target, head_dim, dtype, order, block_size, 
 
 @pytest.mark.parametrize(("head_dim", "dtype"), [(64, BF16), (128, FN)], ids=str)
 def test_softcap_and_alibi(target, head_dim, dtype):
-    scoring = Scoring(softcap=2.0, alibi_slopes=torch.rand(16, device="cuda") / 8)
     layout = layout_of(head_dim, dtype, "shuffled", 64)
-    for window in (None, 200):
+    slopes = torch.rand(16, device="cuda") / 8
+    for softcap, window in [(2.0, None), (64.0, 200), (65.0, None), (1e6, 200)]:
+        scoring = Scoring(softcap=softcap, alibi_slopes=slopes)
         check_against_reference(target, layout, BATCH, 8, scoring, window=window)
 
 

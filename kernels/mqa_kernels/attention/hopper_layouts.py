@@ -6,7 +6,7 @@ from functools import cache
 from triton.experimental.gluon import language as gl
 
 from mqa_kernels.attention.settings import TileSettings
-from mqa_kernels.device_code.architectures import Layout, constants
+from mqa_kernels.device_code.architectures import Layout
 from mqa_kernels.formats.kv_layout import KVLayout
 
 
@@ -48,16 +48,22 @@ def hopper_layouts(layout: KVLayout, settings: TileSettings) -> HopperLayouts:
         key_tile, value_tile = _strips(tile, dim), swizzled
 
     consumers = settings.queries // 64
-    registers = (152, 56) if consumers == 3 else (200, 104)
     products = [gl.NVMMADistributedLayout([3, 0], [4, 1], [16, n, 16]) for n in (tile, dim)]
-    loads = _along_lines(dim, 8), keys, values
     return HopperLayouts(
-        *constants(*products, _stored(dim), *loads, key_tile, value_tile),
-        settings.num_stages,
-        consumers,
-        *registers,
-        # Three consumers fill each other's gaps. With FP8, the loader needs the stage sooner.
-        consumers == 2 and not layout.fp8,
+        scores=gl.constexpr(products[0]),
+        output=gl.constexpr(products[1]),
+        stored=gl.constexpr(_stored(dim)),
+        queries=gl.constexpr(_along_lines(dim, 8)),
+        keys=gl.constexpr(keys),
+        values=gl.constexpr(values),
+        key_tile=gl.constexpr(key_tile),
+        value_tile=gl.constexpr(value_tile),
+        stages=settings.num_stages,
+        consumers=consumers,
+        consumer_registers=152 if consumers == 3 else 200,
+        loader_registers=56 if consumers == 3 else 104,
+        # Three consumers fill each other's gaps. With FP8, the loader needs its stages back sooner.
+        overlaps=consumers == 2 and not layout.fp8,
     )
 
 

@@ -172,7 +172,8 @@ def _launch_hopper(
     claims = plan.buffer.new_empty(int(tasks > programs))
     launch(reset_claims_kernel, len(claims), device, LaunchSettings(num_warps=1), claims)
     config = replace(config, layouts=hopper_layouts(layout, settings))
-    launch(prefill_kernel, programs, device, settings, *arguments, tasks, claims, layout, config)
+    kernel = in_gluon(prefill_kernel)
+    launch(kernel, programs, device, settings, *arguments, tasks, claims, layout, config)
 
 
 def write(

@@ -30,7 +30,7 @@ from mqa_kernels.attention.device_code.scores import (
     view_of,
 )
 from mqa_kernels.device_code.gluon_paging import axes
-from mqa_kernels.device_code.jit import in_gluon, kernel
+from mqa_kernels.device_code.jit import kernel
 from mqa_kernels.device_code.overlap import wait_for_inputs
 
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
@@ -44,7 +44,6 @@ def reset_claims_kernel(claims: tl.tensor) -> None:
     tl.store(claims, 0)
 
 
-@in_gluon
 @partial(kernel, unaligned=["items"])
 def prefill_kernel(
     q: tl.tensor,  # [rows, heads, head_dim]

@@ -9,9 +9,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from mqa_kernels.attention.device_code.hopper_ring import await_filled, signal, stage_of
-from mqa_kernels.attention.device_code.scores import HEADROOM, adjust_scores, inner_tiles
-from mqa_kernels.softmax.device_code.online import NO_PEAK
+from mqa_kernels.attention.device_code.scores import HEADROOM, inner_tiles
+from mqa_kernels.softmax.device_code.online import LN_2, LOG2_E, NO_PEAK, tanh
 
+USUAL_SOFTCAP = gl.constexpr(64.0)
+"""Up to this, cancellation in the quick formula moves a score by less than 1e-4."""
 SHARES = gl.constexpr(
     gl.DistributedLinearLayout(
         [[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4]
@@ -136,17 +138,20 @@ def _weigh(
     peak are then one instruction.
     """
     view, rows, scoring = weighing
-    scale, first = view[0], tile * CONFIG.tile
+    scale, slopes, ends, softcap = view
+    first, first_new, window = tile * CONFIG.tile, rows[3], rows[4]
     key = gl.arange(0, CONFIG.tile, gl.SliceLayout(0, CONFIG.layouts.scores))
-    if scoring.softcap is not None or scoring.alibi_slopes is not None:
-        products = adjust_scores(products * scale[:, None], first + key, view, rows, scoring)
-        scale = gl.full_like(scale, 1)
+    if scoring.softcap is not None:
+        products, scale = _capped(products, scale, softcap), gl.full_like(scale, 1)
+    if scoring.alibi_slopes is not None:
+        bias = slopes[:, None] * (first - first_new + key)[None, :]
+        products, scale = products * scale[:, None] + bias, gl.full_like(scale, 1)
 
     inner_first, inner_stop = inner_tiles(rows, CONFIG.tile)
     if tile >= inner_stop:
-        products = gl.where(_is_before(key, view[2] - first), products, -float("inf"))
+        products = gl.where(_is_before(key, ends - first), products, -float("inf"))
     if tile < inner_first:
-        products = gl.where(_is_before(key, view[2] - first - rows[4]), -float("inf"), products)
+        products = gl.where(_is_before(key, ends - first - window), -float("inf"), products)
 
     new_peak = gl.maximum(peak, gl.max(products, axis=1) * scale - HEADROOM)
     weights = gl.exp2(products * scale[:, None] - new_peak[:, None])
@@ -155,6 +160,18 @@ def _weigh(
     totals *= by_query(decay, SHARES)[:, None]
     totals += gl.convert_layout(shares, SHARES, assert_trivial=True)
     return weights, by_query(decay, CONFIG.layouts.output)[:, None], new_peak, totals
+
+
+@gluon.jit
+def _capped(products: gl.tensor, scale: gl.tensor, softcap: gl.tensor) -> gl.tensor:
+    """The scores, in base 2. Under a usual softcap, they need none of `tanh`'s care near 0."""
+    limit, steepness = softcap * LOG2_E, (scale / softcap)[:, None]
+    if gl.abs(softcap) <= USUAL_SOFTCAP:
+        root = gl.rsqrt(gl.exp2(products * (2 * steepness)) + 1)
+        scores = limit - (2 * limit) * root * root
+    else:
+        scores = limit * tanh(products * (LN_2 * steepness))
+    return scores
 
 
 @gluon.jit

@@ -78,19 +78,6 @@ def is_used(position: tl.tensor, rows: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def adjust_scores(
-    scores: tl.tensor, position: tl.tensor, view: tl.tuple, rows: tl.tuple, scoring: tl.tuple
-) -> tl.tensor:
-    """Applies any softcap, and then any ALiBi."""
-    slopes, softcap, first_new = view[1], view[3], rows[3]
-    if scoring.softcap is not None:
-        scores = tanh(scores * (LN_2 / softcap)) * (softcap * LOG2_E)
-    if scoring.alibi_slopes is not None:
-        scores += slopes[:, None] * (position - first_new)[None, :]
-    return scores
-
-
-@triton.jit
 def weigh(
     products: tl.tensor,
     peak: tl.tensor,
@@ -102,12 +89,16 @@ def weigh(
     scoring: tl.tuple,
 ) -> tl.tuple:
     """A tile's weights, the same times their values' scales, and the peak that they are under."""
-    scale, ends, window = view[0], view[2], rows[4]
+    scale, slopes, ends, softcap = view
+    first_new, window = rows[3], rows[4]
     scores = products * scale[:, None]
     if len(token_scales) > 0:
         key_scales, value_scales = token_scales
         scores *= key_scales[None, :]
-    scores = adjust_scores(scores, position, view, rows, scoring)
+    if scoring.softcap is not None:
+        scores = tanh(scores * (1 / softcap) * LN_2) * softcap * LOG2_E
+    if scoring.alibi_slopes is not None:
+        scores += slopes[:, None] * (position - first_new)[None, :]
     if at_edge:
         distance = ends[:, None] - position[None, :]
         scores = tl.where((distance > 0) & (distance <= window), scores, -float("inf"))

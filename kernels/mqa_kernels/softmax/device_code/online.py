@@ -16,8 +16,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
     # Near 0 the quotient cancels, and a large softcap would magnify what is left.
     square = x * x
     series = x * (1 - square * (1 / 3 - square * (2 / 15 - square * (17 / 315))))
-    root = tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1)  # Squared, it takes half a division's work.
-    return tl.where(square < 0.04, series, 1 - 2 * root * root)
+    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp2(x * 2 * LOG2_E) + 1))
 
 
 @triton.jit
