@@ -6,10 +6,20 @@ import numpy as np
 import pytest
 import torch
 
-from mqa_kernels import Device, KVLayout, Rows, Scoring, attend, plan_attention
+from mqa_kernels import (
+    Device,
+    DeviceRows,
+    KVLayout,
+    Rows,
+    Scoring,
+    attend,
+    plan_attention,
+    reference_attention,
+)
+from mqa_kernels.graphs import capturing
 from tests.conftest import Target, skip_without
 from tests.kernels.test_attention import BF16, FP16, check_against_reference
-from tests.support import FN, FNUZ, random_kv_cache
+from tests.support import FN, FNUZ, assert_attention, random_kv_cache
 
 pytestmark = pytest.mark.gpu
 
@@ -82,3 +92,25 @@ def test_results_do_not_depend_on_which_program_takes_a_task(target):
     for output, lse in results[1:]:
         assert torch.equal(output, results[0].output)
         assert torch.equal(lse, results[0].lse)
+
+
+def test_a_graph_claims_its_tasks_anew_and_skips_unused_items(target):
+    new, longest = [700, 1, 500], [1500, 900, 1500]
+    cache, tables = random_kv_cache(layout_of(64, BF16, "shuffled", 64), longest, "cuda")
+    lens, offsets = torch.tensor(longest, device="cuda"), np.cumsum([0, *new])
+    rows = DeviceRows.prefill(tables.cuda(), lens, torch.from_numpy(offsets).cuda(), sum(new))
+    device = replace(Device.of("cuda"), compute_units=8)
+    plan = plan_attention(cache, rows, heads=16, backend=target.backend, device=device)
+    q = torch.randn(sum(new), 16, 64, device="cuda").to(BF16)
+    scoring, sample = Scoring(sinks=torch.zeros(16, device="cuda")), slice(None, None, 25)
+    output, _ = attend(q, cache, plan, scoring)
+    with capturing(torch.cuda.Stream()) as graph:
+        plan.update()
+        attend(q, cache, plan, scoring, out=output)
+    for step in ([700, 10, 1300], [1500, 900, 0], longest):
+        lens.copy_(torch.tensor(step))
+        output.fill_(torch.nan)
+        graph.replay()
+        sampled = Rows.prefill(tables, step, offsets)[sample]
+        assert not output.isnan().any()
+        assert_attention(output[sample], reference_attention(q[sample], cache, sampled, scoring)[0])
