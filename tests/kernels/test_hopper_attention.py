@@ -94,6 +94,23 @@ def test_results_do_not_depend_on_which_program_takes_a_task(target):
         assert torch.equal(lse, results[0].lse)
 
 
+def test_replayed_calls_on_several_streams_each_claim_their_own_tasks(target):
+    cache, tables = random_kv_cache(layout_of(64, BF16, "shuffled", 64), [2000], "cuda")
+    rows, device = Rows.prefill(tables, [2000], [0, 2000]), Device.of("cuda")
+    options = {"backend": target.backend, "device": replace(device, compute_units=8)}
+    plan = plan_attention(cache, rows, heads=16, **options)
+    q = torch.randn(2000, 16, 64, device="cuda").to(BF16)
+    scoring = Scoring(sinks=torch.zeros(16, device="cuda"))
+    expected, _ = attend(q, cache, plan, scoring)
+    outputs = [torch.full_like(q, torch.nan) for _ in range(6)]
+    torch.cuda.synchronize()
+    for output, stream in zip(outputs, [torch.cuda.Stream() for _ in range(3)] * 2, strict=True):
+        with torch.cuda.stream(stream):
+            attend(q, cache, plan, scoring, out=output)
+    torch.cuda.synchronize()
+    assert all(torch.equal(output, expected) for output in outputs)
+
+
 def test_a_graph_claims_its_tasks_anew_and_skips_unused_items(target):
     new, longest = [700, 1, 500], [1500, 900, 1500]
     cache, tables = random_kv_cache(layout_of(64, BF16, "shuffled", 64), longest, "cuda")

@@ -37,7 +37,7 @@ def load_tasks(
     LAYOUT: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    """The first task has the program's number. The last that it posts has no rows."""
+    """A program's first task has its own number. A task with no rows stops the consumers."""
     task_ring, ring = rings
     task_turn, turn = gl.to_tensor(0), gl.to_tensor(0)
     post_task(task_ring, task_turn, gl.program_id(0))

@@ -176,7 +176,7 @@ def _capped(products: gl.tensor, scale: gl.tensor, softcap: gl.tensor) -> gl.ten
 
 @gluon.jit
 def _is_before(key: gl.tensor, bounds: gl.tensor) -> gl.tensor:
-    """`key < bounds` for each query. But for bits 1 and 2, a register's key is a constant."""
+    """`key < bounds`. Only bits 1 and 2 of a key vary by lane, so the left side is constant."""
     return (key & ~6)[None, :] < bounds[:, None] - (key & 6)[None, :]
 
 

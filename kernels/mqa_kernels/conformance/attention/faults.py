@@ -87,14 +87,15 @@ def cache_offset_wraps(layout: KVLayout, device: Device, backend: Backend) -> No
     blocks = [offset // layout.block_bytes + 1 for offset in (2**31, 2**32)]
     shape = (blocks[-1] + 1, layout.block_bytes)
     pool = torch.empty(shape, dtype=torch.uint8, device=device.torch_device)
-    cache, three = KVCache.from_blocks(layout, pool), _vectors(layout, [3]).to(pool.device)
+    cache, threes = KVCache.from_blocks(layout, pool), _vectors(layout, [3] * 3).to(pool.device)
     for block in blocks:
-        pool[block] = 0
-        write_kv(cache, three, three, [block * layout.block_size], backend=backend)
+        pool[block], first = 0, block * layout.block_size
+        write_kv(cache, threes, threes, range(first, first + 3), backend=backend)
         stored = cache.values[block, : layout.head_dim].cpu().float()
         expect_equal(f"the value in block {block}", stored, 3)
-        output, _ = _mean(cache, backend, Rows.decode([[block]], [1]))
-        _expect(f"the output from block {block}", output, 3)
+        for count in (1, 3):  # Three rows take the prefill kernel.
+            output, _ = _mean(cache, backend, Rows.decode([[block]], [count], count))
+            _expect(f"the output of {count} rows from block {block}", output, 3)
 
 
 def sums_drift(layout: KVLayout, device: Device, backend: Backend) -> None:
