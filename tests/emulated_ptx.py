@@ -32,7 +32,8 @@ class EmulatedPtx:
         self.words[address[wanted] // 4] = word[wanted]
 
     def store_byte(self, address, word):
-        self.bytes[address] = word.view("i4")
+        assert word.dtype == "i4", "ptxas may convert a float, where its low byte was meant"
+        self.bytes[address] = word
 
     def clear_four(self, address):
         self.words[address[:, None] // 4 + np.arange(4)] = 0

@@ -105,11 +105,12 @@ def _load_step(
 
 @triton.jit
 def _mark(fours: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    """A float whose bit i tells whether score i reaches the bound. Floats have a pipe to spare."""
-    scores, mark = unstack(fours), tl.full(bound.shape, 2**23, tl.float32)
-    for i in tl.static_range(4):
+    """Bit i tells whether score i reaches the bound. It is summed in floats, whose pipe is idle."""
+    scores = unstack(fours)
+    mark = ptx.reaches(scores[0], bound)
+    for i in tl.static_range(1, 4):
         mark += ptx.reaches(scores[i], bound) * (1 << i)
-    return mark
+    return mark.to(tl.int32)
 
 
 @triton.jit
