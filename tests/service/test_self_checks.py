@@ -168,7 +168,7 @@ def test_a_forced_back_end_that_cannot_serve_the_cache_is_an_error(start, sabote
     monkeypatch.setattr("mqa_kernels.Device.backends", ("gluon_hopper", "torch"))
     _, client, _ = start(backend="gluon_hopper")
     with pytest.raises(InvalidArgument, match="backend for this kind of cache is 'gluon_hopper'"):
-        client.create_kv_cache("kv", **KV_POOL)
+        client.create_kv_cache("kv", **KV_POOL | {"head_dim": 32})
     assert [cache.name for cache in client.list_caches()] == ["index"]
 
 
