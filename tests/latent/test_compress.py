@@ -280,6 +280,10 @@ def test_no_tokens_are_no_error(target):
             {"state": CompressorState(*torch.zeros(256).expand(2, 1, 8, 256))},
             "state.kv has strides",
         ),
+        (
+            {"state": CompressorState(*torch.zeros(1, 8, 256).expand(2, -1, -1, -1))},
+            "state.kv and state.gates are the same memory",
+        ),
         ({"state_slots": torch.tensor([0, 0, 0, 2])}, r"state_slots\[3\] is 2; .* from -1 to 1"),
         ({"state_slots": torch.tensor([0, 0, 1, 0])}, "state_slots holds 0 in several places"),
         (

@@ -122,6 +122,8 @@ def check_compression(step: Compression, device: torch.device) -> None:
     check_int("the length of state.kv", step.state.kv.shape[1], span, 2**31 - 1)
     for name, ring in rings.items():
         check_writable(name, ring)
+    if step.state.kv.numel() and step.state.kv.data_ptr() == step.state.gates.data_ptr():
+        raise InvalidArgument("state.kv and state.gates are the same memory; each needs its own")
     check_same_device(
         device, kv=step.kv, gates=step.gates, ape=step.ape, state_slots=step.state_slots, **rings
     )
