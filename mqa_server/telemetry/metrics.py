@@ -100,7 +100,7 @@ class Metrics:
         )
         self.graph_check_failures = Counter(
             "mqa_graph_check_failures",
-            "Checks that graph replay failed. After the first, no graph is used.",
+            "Checks that graph replay failed. Each turns graphs off, for the server or a lane.",
             registry=registry,
         )
         self.unread_appends = Counter(
