@@ -27,7 +27,8 @@ def count_body(
             scores = unstack(fours[i])
             for j in tl.static_range(4):
                 bits += (ptx.bits_of_sum(scores[j], addend),)
-        fours = _load_step(body, first + STEP, length, CONFIG)
+        following = first + STEP  # Only an assignment makes it a tensor in the interpreter.
+        fours = _load_step(body, following, length, CONFIG)
         for i in tl.static_range(len(bits)):
             radix.count_first_digit(histogram, bits[i])
 
