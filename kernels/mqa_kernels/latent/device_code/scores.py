@@ -7,7 +7,7 @@ import triton.language as tl
 
 from mqa_kernels.device_code.factors import load_factor
 from mqa_kernels.device_code.floats import fp8_to_half
-from mqa_kernels.softmax.device_code.online import LN_2, LOG2_E, finish_rows, normalize
+from mqa_kernels.softmax.device_code.online import LN_2, LOG2_E, join_sinks, normalize
 
 
 class Share(NamedTuple):
@@ -109,7 +109,9 @@ def finish_whole(
     row, head, exists = place_queries(query, share, CONFIG)
     vector = (share.first_row + row).to(tl.int64) * CONFIG.heads + head
     output, log_total = normalize(weighted, peak, total)
-    output = finish_rows(call.result, vector, head, exists, output, log_total)
+    output, log_total = join_sinks(call.result, vector, head, exists, output, log_total)
+    tl.store(call.result.lse + vector, log_total * LN_2, exists)
+    output *= load_factor(call.result.v_descale)
     if call.peaks is not None:
         tl.store(call.peaks + vector, tl.where(total == 0, -float("inf"), peak * LN_2), exists)
     return output, call.result.output + vector * 512, exists

@@ -38,23 +38,22 @@ def store_result(
     log_total: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    output = finish_rows(result, vector, head, live, output, log_total)
-    tl.store(result.output + vector[:, None] * DIM + dim, output, live[:, None] & (dim < DIM))
+    output, log_total = join_sinks(result, vector, head, live, output, log_total)
+    pointers = result.output + vector[:, None] * DIM + dim
+    tl.store(pointers, output * load_factor(result.v_descale), live[:, None] & (dim < DIM))
+    tl.store(result.lse + vector, log_total * LN_2, live)
 
 
 @triton.jit
-def finish_rows(
+def join_sinks(
     result: tl.tuple,
     vector: tl.tensor,
     head: tl.tensor,
     live: tl.tensor,
     output: tl.tensor,
     log_total: tl.tensor,
-) -> tl.tensor:
-    """Stores the log-sum-exp, and returns the output to store.
-
-    The sink joins here, and so once however the row was split.
-    """
+) -> tuple[tl.tensor, tl.tensor]:
+    """For finished rows, so that a sink counts once. The keys' own log-sum-exp is stored first."""
     if result.key_lse is not None:
         key_lse = tl.where(log_total == -float("inf"), float("inf"), log_total * LN_2)
         tl.store(result.key_lse + vector, key_lse, live)
@@ -64,5 +63,4 @@ def finish_rows(
         peak = tl.maximum(tl.maximum(log_total, sink), NO_PEAK)
         share = tl.exp2(log_total - peak)
         output, log_total = normalize(output * share[:, None], peak, share + tl.exp2(sink - peak))
-    tl.store(result.lse + vector, log_total * LN_2, live)
-    return output * load_factor(result.v_descale)
+    return output, log_total
