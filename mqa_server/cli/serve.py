@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 import re
-import threading
+import time
 from contextlib import suppress
 from dataclasses import fields
 from decimal import Decimal
@@ -25,6 +25,7 @@ from mqa_server.telemetry.logs import LogFormat, LogLevel, log_to_stderr
 log = logging.getLogger(__name__)
 
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
+_SIGNAL_CHECK_SECONDS = 0.1
 
 
 def _option(variable: str, help: str) -> Any:
@@ -177,7 +178,9 @@ def serve(
             gc.freeze()
             if host not in _LOOPBACK and not controls_access(config):
                 log.warning("anyone who can reach the port can read and change the caches")
-            threading.Event().wait()
+            # A signal that comes just before a wait, or to another thread, does not end the wait.
+            while True:
+                time.sleep(_SIGNAL_CHECK_SECONDS)
     log.info("stopped")
     if server and server.failure:
         os._exit(1)  # Python would wait for a hung call's thread.

@@ -1,13 +1,16 @@
 """Each test has a server in a process of its own, which it breaks, floods, stops or kills."""
 
 import asyncio
+import os
 import queue
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -108,6 +111,16 @@ def test_a_server_is_alive_while_it_warms_and_ready_after(scene, warming):
 def test_sigterm_ends_a_warm_up(warming):
     warming.terminate()
     assert warming.wait(30) == 0
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux gives a thread a process id")
+def test_sigterm_ends_a_server_even_if_it_does_not_wake_the_main_thread(scene):
+    server = scene.start()
+    process = psutil.Process(server.pid)
+    oldest_other = min(thread.id for thread in process.threads() if thread.id != server.pid)
+    wait_until(lambda: process.status() == psutil.STATUS_SLEEPING)
+    os.kill(oldest_other, signal.SIGTERM)
+    assert server.wait(30) == 0
 
 
 def test_sigterm_finishes_the_calls_under_way_and_takes_no_more(scene):
