@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from mqa_kernels import InvalidArgument
+from tests.conftest import EMULATED
 
 UNTOUCHED = 7.0
 
@@ -11,6 +12,9 @@ everywhere = pytest.mark.parametrize("device", ["cpu", INTERPRETER, GPU], indire
 """For a test that is small enough for Triton's interpreter too."""
 in_kernels = pytest.mark.parametrize("device", [INTERPRETER, GPU], indirect=True)
 """For a test of what the kernels do with values that the host has not checked."""
+TAKES_MLA_PAGES = EMULATED != "gfx1250"
+mla_pages = pytest.mark.skipif(not TAKES_MLA_PAGES, reason="MLA pages are refused on this chip")
+"""For a test that gives `mla_decode_fwd` pages of more than one key."""
 
 
 def ints(values, device="cpu"):

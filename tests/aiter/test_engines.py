@@ -9,7 +9,7 @@ from mqa_kernels import Device, aiter, operators
 from mqa_kernels.graphs import capturing
 from mqa_kernels.recording import is_recording, record
 from tests.aiter.engines import CASES
-from tests.aiter.support import GPU, INTERPRETER, everywhere, ints
+from tests.aiter.support import GPU, INTERPRETER, everywhere, ints, mla_pages
 from tests.support import FN
 
 INTERPRETED = [
@@ -40,7 +40,13 @@ INTERPRETED = [
 ]
 """One for each function, and for each unusual cache."""
 
-every_case = pytest.mark.parametrize("name", CASES)
+
+def for_cases(names):
+    marks = {"atom_mla-decode-page16": mla_pages}
+    return pytest.mark.parametrize("name", [pytest.param(x, marks=marks.get(x, ())) for x in names])
+
+
+every_case = for_cases(CASES)
 
 
 @contextmanager
@@ -68,7 +74,7 @@ def test_a_call_is_right_in_the_interpreter(device, name):
     case.check(case.call(case.on(device)))
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "_mla-" in name])
+@for_cases(name for name in CASES if "_mla-" in name)
 @pytest.mark.parametrize("device", [INTERPRETER], indirect=True)
 def test_a_latent_call_only_allocates_and_launches(device, monkeypatch, name):
     """Otherwise a GPU could not replay it, and might wait."""

@@ -12,7 +12,16 @@ from mqa_kernels.aiter.packed_batch import PackedBatch, plan_packed
 from mqa_kernels.graphs import capturing
 from mqa_kernels.planning.columns import Item
 from tests.aiter.engines.latent import BF16, SCALE, Dense, prefix_sums
-from tests.aiter.support import GPU, assert_refused, everywhere, in_kernels, ints, strided
+from tests.aiter.support import (
+    GPU,
+    TAKES_MLA_PAGES,
+    assert_refused,
+    everywhere,
+    in_kernels,
+    ints,
+    mla_pages,
+    strided,
+)
 from tests.support import FN, Golden, assert_attention
 
 PACKED = ("q", "kv_buffer", "o", "qo_indptr", "kv_indptr", "kv_indices", "kv_last_page_lens")
@@ -50,7 +59,9 @@ def means(device, values, qo_indptr, kv_indptr, kv_indices, last=None, rows=None
 
 
 @everywhere
-@pytest.mark.parametrize("name", ["mla_dense_fp8", "mla_dense_fp8_fnuz"])
+@pytest.mark.parametrize(
+    "name", ["mla_dense_fp8", pytest.param("mla_dense_fp8_fnuz", marks=mla_pages)]
+)
 def test_golden(device, name):
     g = Golden(name, device)
     out, lse = aiter.mla_decode_fwd(
@@ -78,7 +89,7 @@ def test_golden_through_block_tables(device, function):
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     queries=st.lists(st.integers(0, 5), min_size=2, max_size=4),
-    page_size=st.sampled_from([1, 3, 64]),
+    page_size=st.sampled_from([1, 3, 64] if TAKES_MLA_PAGES else [1]),
     max_seqlen_q=st.integers(1, 5),
     causal=st.booleans(),
     spare=st.integers(0, 2),
@@ -155,6 +166,7 @@ def test_an_empty_batch_or_list(device):
 
 
 @everywhere
+@mla_pages
 def test_any_strides(device):
     batch = Dense([2, 1, 3], block_size=3)
 
@@ -206,6 +218,7 @@ def test_a_hostile_offset_or_page_costs_only_its_own_keys(device, changes, expec
 
 
 @in_kernels
+@mla_pages
 @pytest.mark.parametrize("page_size", [2, 64])
 def test_a_hostile_last_page_length_empties_its_sequence(device, page_size):
     pages = [[2] * page_size, [4] * page_size]
