@@ -106,9 +106,10 @@ def _add_tiles(
         decay = gl.exp2(peak - new_peak)[:, None]
         totals = totals * decay + gl.sum(weights, 1)[:, None]
 
+        # Narrowed before the branch, the weights take half the registers through it.
+        left = gl.convert_layout(scaled.to(CONFIG.operand), LAYOUTS.left)
         if at_edge:
             values = zero_unused(values, tile, rows, LAYOUT, CONFIG)
-        left = gl.convert_layout(scaled.to(CONFIG.operand), LAYOUTS.left)
         right = value_operand(values, cache, LAYOUT, CONFIG)
         weighted = LAYOUTS.arch.multiply(left, right, weighted * decay)
         values = load_values(cache, ahead, kv_head, LAYOUT, CONFIG)
