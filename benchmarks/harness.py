@@ -1,17 +1,21 @@
 """Checking, timing and reporting, the same for every contender."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
 import triton
 
+from mqa_kernels.conformance import timing
 from mqa_kernels.conformance.timing import Run as Run
-from mqa_kernels.conformance.timing import time_us as time_us
 
 Work = TypeVar("Work")
 
 SKEWED = [131072] + [2048] * 63
+
+# A long turn reaches the power limit, and without a rest the next would get the lowered clock.
+time_us = partial(timing.time_us, rest=4)
 
 
 def checked_error(name: str, actual: torch.Tensor, expected: torch.Tensor, limit: float) -> float:

@@ -1,5 +1,6 @@
 """Timing on the current device, so that neither launch overhead nor a warm L2 cache counts."""
 
+import time
 import timeit
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,7 +17,7 @@ Timer: TypeAlias = Callable[[], list[float]]
 Name = TypeVar("Name")
 
 ROUNDS = 5
-"""Runs that are compared alternate by rounds, so that none is timed on a hotter chip."""
+"""Runs that are compared alternate by rounds, so that a chip that warms up slows them alike."""
 
 _REPLAYS = 7
 _L2_FLUSH_FLOATS = 64 << 20
@@ -33,11 +34,15 @@ def make_timer(run: Run, *, on_cpu: bool) -> Timer:
     return partial(_time_replays, graph, keep_alive=run)
 
 
-def time_us(runs: Mapping[Name, Run], *, on_cpu: bool = False) -> dict[Name, float]:
-    """The median microseconds of each run."""
+def time_us(runs: Mapping[Name, Run], *, on_cpu: bool = False, rest: int = 0) -> dict[Name, float]:
+    """The median microseconds of each run. After its turn the device idles `rest` times as long."""
     timers = {name: make_timer(run, on_cpu=on_cpu) for name, run in runs.items()}
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
-    return {name: median(time for each in rounds for time in each[name]) for name in runs}
+    times: dict[Name, list[float]] = {name: [] for name in runs}
+    for name, timer in [*timers.items()] * ROUNDS:
+        turn = timer()
+        times[name] += turn
+        time.sleep(rest * sum(turn) / 1e6)
+    return {name: median(each) for name, each in times.items()}
 
 
 def _time_replays(graph: torch.cuda.CUDAGraph, keep_alive: Run) -> list[float]:
