@@ -21,10 +21,13 @@ test: $(VENV)/.with-test
 test-gpu: $(VENV)/.with-test
 	$(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 8 -m gpu
 
+SANITIZE = compute-sanitizer --error-exitcode 1 $(BIN)/pytest -m gpu tests/kernels tests/aiter tests/latent
+SANITIZED = hostile or golden or empty or stale or stores_stop or table_is_read or lengths_around or hopper or ties
 # Without its cache, PyTorch allocates each tensor alone, so that its bounds are known.
+# But it then cannot allocate while it captures a graph.
 test-sanitizer: $(VENV)/.with-test
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -m gpu tests/kernels tests/aiter tests/latent \
-		-k "hostile or golden or empty or stale or stores_stop or table_is_read or lengths_around or hopper or ties"
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZE) -k "($(SANITIZED)) and not graph"
+	$(SANITIZE) -k "($(SANITIZED)) and graph"
 
 test-compile-sample: ONLY = -m sample
 COMPILE = TRITON_INTERPRET=0 $(BIN)/pytest --numprocesses $(WORKERS) $(ONLY) tests/compile
